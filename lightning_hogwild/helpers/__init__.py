@@ -1,0 +1,1 @@
+"""Helpers for going from one device to several. None of them needs the Hogwild strategy."""

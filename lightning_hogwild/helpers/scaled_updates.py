@@ -1,0 +1,95 @@
+"""Multiplies learning rates while an optimizer updates its parameters, and at no other time.
+
+Schedulers, fine-tuning callbacks and user code read ``group["lr"]`` and write it back, so a scaled rate left there is
+either overwritten or scaled twice, and which of the two can't be told from outside. Here they never see one.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+Group = dict[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ScaledUpdates:
+    """Scales the updates of some optimizers, from construction until :meth:`close`.
+
+    The hooks are torch's global ones, and groups are matched by identity. That reaches the inner optimizer of a wrapper
+    such as Lookahead or SAM, whose own ``step`` may have no hooks or never be called.
+
+    Args:
+        optimizers: Returns the optimizers. It is asked at every update, since they can be replaced during a run.
+        factor: Returns the present factor for one of them.
+    """
+
+    def __init__(self, optimizers: Callable[[], Iterable[Optimizer]], factor: Callable[[Optimizer], float]) -> None:
+        self._optimizers = optimizers
+        self._factor = factor
+        self._scaled: dict[int, tuple[Group, Any, Any, float]] = {}
+        self._depth = 0  # A step that calls another, its parent class's for instance, runs the hooks again.
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+
+    def scale(self, optimizers: Iterable[Optimizer]) -> None:
+        """Put the scaled rates into the groups, until :meth:`restore`."""
+        for optimizer in optimizers:
+            factor = self._factor(optimizer)
+            for group in optimizer.param_groups:
+                if id(group) not in self._scaled:
+                    rate = group["lr"]
+                    group["lr"] = rate * factor
+                    self._scaled[id(group)] = (group, rate, group["lr"], factor)
+
+    def restore(self) -> None:
+        """Put the unscaled rates back. This also cleans up after an update that raised."""
+        for group, rate, scaled, factor in self._scaled.values():
+            changed_by_optimizer = group["lr"] is not scaled and group["lr"] != scaled
+            group["lr"] = group["lr"] / factor if changed_by_optimizer else rate
+        self._scaled.clear()
+        self._depth = 0
+
+    def close(self) -> None:
+        self.restore()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _owners(self, stepping: Optimizer) -> list[Optimizer]:
+        groups = {id(group) for group in stepping.param_groups}
+        return [ours for ours in self._optimizers() if any(id(group) in groups for group in ours.param_groups)]
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if not (owners := self._owners(optimizer)):
+            return None
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        self.scale(owners)
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._with_unscaled_rates(kwargs["closure"], owners)}
+        elif len(args) > 1 and callable(args[1]):  # The first is the optimizer.
+            args = (args[0], self._with_unscaled_rates(args[1], owners), *args[2:])
+        return args, kwargs
+
+    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._depth and self._owners(optimizer):
+            self._depth -= 1
+            if not self._depth:
+                self.restore()
+
+    def _with_unscaled_rates(self, closure: Callable[..., Any], owners: list[Optimizer]) -> Callable[..., Any]:
+        """Lightning runs ``training_step`` as the closure, inside ``step``, and it may set a rate or save one."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            depth = self._depth
+            self.restore()
+            loss = closure(*args, **kwargs)
+            self.scale(owners)
+            self._depth = depth
+            return loss
+
+        return run
