@@ -1,0 +1,146 @@
+"""What a slow worker costs: four workers, of which the last takes four times as long over a batch.
+
+  slow      an epoch against the ideal, for DDP, equal shards and balance=True, without and with loader workers
+  equal     what balance=True costs workers of equal speed
+  accuracy  Fashion-MNIST accuracy with the slow worker, against one device
+
+Sleeps stand in for devices, so the workers need no core each. The ideal is the batches divided by the sum of the
+workers' speeds. It is given for the sleeps alone, and with the rest of a step as one device takes it in the same run.
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import mean
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from benchmarks import workloads
+from benchmarks.contenders import Contender, hogwild
+from benchmarks.measure import Result, measure
+from benchmarks.report import Parser, Report, accuracy_against, ratio, rotated, spread, table
+from benchmarks.workloads import Classifier, Workload
+
+WORKERS = 4
+SLOWDOWN = 4
+CONTENDERS = {
+    "ddp": Contender("ddp", WORKERS),
+    "shards": hogwild(WORKERS),
+    "balance": hogwild(WORKERS, balance=True),
+}
+
+
+class _Sleep(L.Callback):
+    """Sleeps between the gradient and the update, where the delay makes the gradient stale."""
+
+    def __init__(self, seconds: Sequence[float]) -> None:
+        self._seconds = seconds
+
+    def on_after_backward(self, trainer: L.Trainer, task: L.LightningModule) -> None:
+        time.sleep(self._seconds[trainer.global_rank])
+
+
+def _sleeps(args: argparse.Namespace, slowdown: int) -> list[float]:
+    return [args.step_ms / 1000] * (WORKERS - 1) + [slowdown * args.step_ms / 1000]
+
+
+def _last_share(result: Result) -> float:
+    return 100 * result.samples_by_worker[-1] / sum(result.samples_by_worker)
+
+
+def _tiny_network() -> nn.Module:
+    return Classifier(nn.Linear(16, 10))
+
+
+def _time_epochs(
+    report: Report, args: argparse.Namespace, suite: str, contenders: dict[str, Contender], slowdown: int
+) -> None:
+    batch_size, sleeps = 8, _sleeps(args, slowdown)
+    samples = args.batches * batch_size
+    data = TensorDataset(torch.randn(samples, 16), torch.randint(10, (samples,)))
+    workload = Workload(_tiny_network, data, None, batch_size, "sgd", 0.01)
+    for repeat in range(args.repeats):
+        alone = measure(workload.cut(samples // WORKERS), Contender("single"), callbacks=[_Sleep(sleeps)])
+        labels = {"suite": suite, "contender": "one device", "repeat": repeat}
+        report.add(labels, overhead=batch_size / alone.speed - sleeps[0])
+        for name in rotated(contenders, repeat):
+            result = measure(workload, contenders[name], repeat, callbacks=[_Sleep(sleeps)])
+            report.add(labels | {"contender": name}, seconds=result.seconds, last_share=_last_share(result))
+    median = partial(report.median, suite=suite)
+    overhead = median("overhead", contender="one device")
+    ideals = [args.batches / sum(1 / (sleep + extra) for sleep in sleeps) for extra in (0, overhead)]
+    references = [*ideals, median("seconds", contender="shards")]
+    table(
+        f"{args.batches} batches of {args.step_ms} ms, the last worker's {slowdown * args.step_ms} ms",
+        [
+            f"median (range) of {args.repeats}",
+            "seconds",
+            f"/ ideal of the sleeps, {ideals[0]:.2f} s",
+            f"/ ideal of whole steps, {ideals[1]:.2f} s",
+            "/ shards",
+            "last worker's share, %",
+        ],
+        (
+            [
+                name,
+                spread(report.values("seconds", suite=suite, contender=name)),
+                *(ratio(median("seconds", contender=name), reference, ".3f") for reference in references),
+                f"{median('last_share', contender=name):.1f}",
+            ]
+            for name in contenders
+        ),
+    )
+
+
+def _slow(report: Report, args: argparse.Namespace) -> None:
+    plain = {name: CONTENDERS[name] for name in args.contenders}
+    loading = {f"{name}, 2 loader workers": replace(contender, loader_workers=2) for name, contender in plain.items()}
+    _time_epochs(report, args, "slow", plain | loading, SLOWDOWN)
+
+
+def _equal(report: Report, args: argparse.Namespace) -> None:
+    _time_epochs(report, args, "equal", {name: CONTENDERS[name] for name in args.contenders}, slowdown=1)
+
+
+def _accuracy(report: Report, args: argparse.Namespace) -> None:
+    settings, rows = workloads.small_mlp_workloads(args.fashion_mnist), []
+    for name in args.settings:
+        workload, labels = settings[name].cut(args.samples), {"suite": "accuracy", "workload": name}
+        for seed in range(args.seeds):
+            alone = measure(workload, Contender("single"), seed)
+            result = measure(workload, CONTENDERS["balance"], seed, callbacks=[_Sleep(_sleeps(args, SLOWDOWN))])
+            figures = {"alone": alone.quality, "balanced": result.quality, "last_share": _last_share(result)}
+            report.add(labels | {"seed": seed}, **figures)
+        alone, balanced, shares = (report.values(figure, **labels) for figure in figures)
+        rows.append([name, accuracy_against(alone), accuracy_against(balanced, alone), f"{mean(shares):.1f}"])
+    header = [f"mean of {args.seeds}", "one device", "balance=True, and points from it", "slow worker's share, %"]
+    table("Fashion-MNIST accuracy in % with a slow worker", header, rows)
+
+
+SUITES = {"slow": _slow, "equal": _equal, "accuracy": _accuracy}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("balance", __doc__)
+    parser.add_subset("--suites", SUITES)
+    parser.add_subset("--contenders", CONTENDERS)
+    parser.add_subset("--settings", workloads.SMALL_MLP_SETTINGS)
+    parser.add_count("--step-ms", 20, "a fast worker's sleep in each batch")
+    parser.add_count("--batches", 400, "in a timed epoch, over all workers")
+    parser.add_count("--repeats", 3, "of each timed epoch")
+    parser.add_count("--seeds", 3, "for accuracy")
+    parser.add_count("--samples", None, "shortens the epoch of Fashion-MNIST")
+    parser.add_fashion_mnist()
+    args = parser.parse(argv, step_ms=5, batches=48, repeats=1, seeds=1, samples=1024, settings=["sgd-0.03"])
+    report = Report(args)
+    for suite in args.suites:
+        SUITES[suite](report, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""The ways to train a workload, as one worker sees them. All use the same loader, optimizer and schedule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+import lightning_hogwild
+from benchmarks.network import Host
+from benchmarks.workloads import Workload
+from examples.wordnet import batched_loader
+
+
+@dataclass(frozen=True)
+class Contender:
+    kind: Literal["single", "ddp", "bare", "hogwild"]
+    workers: int = 1
+    """Over all hosts."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """For `HogwildStrategy`."""
+    rate_factor: float = 1.0
+    accelerator: str = "cpu"
+    loader_workers: int = 0
+    hosts: tuple[Host, ...] = (Host(),)
+
+
+def hogwild(workers: int, **options: Any) -> Contender:
+    return Contender("hogwild", workers, options)
+
+
+class _Task(L.LightningModule):
+    def __init__(self, network: nn.Module, workload: Workload, rate_factor: float) -> None:
+        super().__init__()
+        self.network, self._workload, self._rate_factor = network, workload, rate_factor
+
+    def training_step(self, batch: Sequence[Tensor]) -> Tensor:
+        return self.network(*batch)
+
+    def validation_step(self, batch: Sequence[Tensor]) -> None:
+        self.network(*batch)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        steps = int(self.trainer.estimated_stepping_batches)
+        optimizer, scheduler = self._workload.configure(self.parameters(), steps, self._rate_factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def _strategy(contender: Contender, workload: Workload) -> Strategy | str:
+    if contender.kind == "hogwild":
+        return lightning_hogwild.HogwildStrategy(**contender.options)
+    if contender.kind == "ddp":
+        # NCCL can't reduce sparse gradients.
+        return DDPStrategy(process_group_backend="gloo" if workload.sparse else None, gradient_as_bucket_view=True)
+    return "auto"
+
+
+def fit(
+    workload: Workload,
+    contender: Contender,
+    rank: int,
+    callbacks: Sequence[L.Callback],
+    seed: int = 0,
+    validate: bool = False,
+) -> None:
+    """Trains with a Trainer. To validate is to compute the loss on the training set after each epoch."""
+    L.seed_everything(seed, verbose=False)
+    task = _Task(workload.build(), workload, contender.rate_factor)
+    _seed_worker(seed, rank)
+    trainer = L.Trainer(
+        strategy=_strategy(contender, workload),
+        accelerator=contender.accelerator,
+        devices=contender.workers // len(contender.hosts),
+        num_nodes=len(contender.hosts),
+        max_epochs=workload.epochs,
+        callbacks=list(callbacks),
+        limit_val_batches=None if validate else 0,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(
+        task,
+        batched_loader(workload.train, workload.batch_size, shuffle=True, num_workers=contender.loader_workers),
+        batched_loader(workload.train, workload.batch_size) if validate else None,
+    )
+
+
+def fit_bare(
+    shared: nn.Module,
+    workload: Workload,
+    contender: Contender,
+    rank: int,
+    before_batch: Callable[[nn.Module, Sequence[Tensor]], None],
+    seed: int,
+) -> None:
+    """Hogwild by hand, on a network in shared memory."""
+    _seed_worker(seed, rank)
+    sampler = DistributedSampler(workload.train, contender.workers, rank, seed=seed)
+    loader = batched_loader(workload.train, workload.batch_size, sampler=sampler, num_workers=contender.loader_workers)
+    optimizer, scheduler = workload.configure(shared.parameters(), workload.epochs * len(loader), contender.rate_factor)
+    for epoch in range(workload.epochs):
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            before_batch(shared, batch)
+            optimizer.zero_grad()
+            shared(*batch).backward()
+            optimizer.step()
+            scheduler.step()
+
+
+def _seed_worker(seed: int, rank: int) -> None:
+    """Workers must not all draw the same negative samples."""
+    torch.manual_seed(1000 * (seed + 1) + rank)

@@ -1,0 +1,1 @@
+"""What the strategy costs in time and memory, piece by piece: `python -m benchmarks.costs --help`."""

@@ -1,0 +1,141 @@
+"""The time and the allocations of one exchange. Two workers take turns, so each has the machine to itself."""
+
+import argparse
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from benchmarks.costs import synthetic
+from benchmarks.processes import Link, Workers
+from benchmarks.report import Report, ratio, spread, table
+from benchmarks.workloads import Workload
+from examples.wordnet import DIMENSIONS, batched_loader
+from lightning_hogwild.sharing.merge import RULES
+from lightning_hogwild.sharing.model import SharedModel
+from lightning_hogwild.sharing.options import Options
+from lightning_hogwild.sharing.team import Team
+
+_WORKERS = 2
+_WARM_UP = 2
+_TENSORS, _COLUMNS = 10, 1024
+
+
+def _tie(network: nn.Module, optimizer: Optimizer, rule: str) -> Callable[[], None]:
+    """Makes the network a local copy, and returns what to call after each step. Only this knows the internals."""
+    dist.init_process_group("gloo")
+    shared = SharedModel(network, Team(), Options(sync_every=1, local_copy=True, merge=rule), torch.device("cpu"))
+    shared.part([optimizer])
+    return partial(shared.end_batch, stepped=True)
+
+
+def _milliseconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return 1000 * (time.perf_counter() - start)
+
+
+def _allocations(function: Callable[[], None]) -> dict[str, int]:
+    """Bytes, from torch's profiler for tensors and from tracemalloc for Python and NumPy."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        function()
+        _, python_peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    sizes = [event.nbytes() for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [size for size in sizes if size > 0]
+    return {"largest_tensor": max(sizes, default=0), "all_tensors": sum(sizes), "python_peak": python_peak}
+
+
+def _read_and_write(arrays: list[Tensor]) -> None:
+    for array in arrays:
+        array.add_(1)
+
+
+def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
+    """Every exchange follows a real step of this worker, and finds the other worker's step in the shared model."""
+    torch.set_num_threads(1)
+    torch.manual_seed(link.rank)
+    network = workload.build()
+    loader = batched_loader(workload.train, workload.batch_size, shuffle=True)
+    optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
+    exchange = _tie(network, optimizer, rule)
+    floats = sum(parameter.numel() for parameter in network.parameters())
+    arrays = [torch.zeros(floats) for _ in range(3)]
+
+    def step(batch: list[Tensor]) -> None:
+        optimizer.zero_grad()
+        network(*batch).backward()
+        optimizer.step()
+
+    times, allocations = [], {}
+    for index, batch in enumerate(loader):
+        for turn in range(_WORKERS):
+            dist.barrier()
+            if turn == link.rank and index < len(loader) - 1:
+                parts = (partial(step, batch), exchange, partial(_read_and_write, arrays))
+                times.append([_milliseconds(part) for part in parts])
+            elif turn == link.rank == 0:
+                step(batch)
+                allocations = _allocations(exchange)
+    step_ms, exchange_ms, plain_ms = zip(*times[_WARM_UP:], strict=True)
+    return {"floats": floats, "step_ms": step_ms, "exchange_ms": exchange_ms, "plain_ms": plain_ms, **allocations}
+
+
+def _run(report: Report, labels: dict[str, str], workload: Workload, rule: str) -> dict[str, Any]:
+    with Workers(partial(_take_turns, workload, rule), _WORKERS) as workers:
+        figures = workers.results()[0]
+    report.add(labels, median_ms=median(figures["exchange_ms"]), **figures)
+    return figures
+
+
+def dense(report: Report, args: argparse.Namespace) -> None:
+    height = max(1, args.floats // (_TENSORS * _COLUMNS))
+    workload = synthetic.matrices(_TENSORS, height, _COLUMNS, batches=_WARM_UP + args.exchanges + 1)
+    runs = {rule: _run(report, {"suite": "dense", "rule": rule}, workload, rule) for rule in RULES}
+    floats = _TENSORS * height * _COLUMNS
+    table(
+        f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
+        [
+            *("rule", "exchange, ms", "read and write of 3 arrays, ms", "ratio"),
+            *("largest new tensor, kB", "all new tensors, kB", "Python's peak, kB"),
+        ],
+        (
+            [
+                *(rule, spread(run["exchange_ms"]), spread(run["plain_ms"])),
+                ratio(median(run["exchange_ms"]), median(run["plain_ms"])),
+                *(f"{run[size] / 1e3:,.1f}" for size in ("largest_tensor", "all_tensors", "python_peak")),
+            ]
+            for rule, run in runs.items()
+        ),
+    )
+
+
+def sparse(report: Report, args: argparse.Namespace) -> None:
+    batches = _WARM_UP + args.exchanges + 1
+    tables = {
+        "dense, every row changed": synthetic.matrices(1, args.rows, DIMENSIONS, batches),
+        "sparse, one batch's rows changed": synthetic.random_links(args.rows, batches),
+    }
+    runs = {name: _run(report, {"suite": "sparse", "table": name}, tables[name], "auto") for name in tables}
+    reference = median(runs["dense, every row changed"]["exchange_ms"])
+    table(
+        f"The exchange of a table of {args.rows:,} rows of {DIMENSIONS} on one thread: median (range)",
+        ["", "exchange, ms", "/ dense", "the step before it, ms"],
+        (
+            [
+                name,
+                spread(run["exchange_ms"]),
+                ratio(median(run["exchange_ms"]), reference, ".3f"),
+                spread(run["step_ms"]),
+            ]
+            for name, run in runs.items()
+        ),
+    )

@@ -1,0 +1,81 @@
+"""How the time of a step depends on the size of a table, and on the number of workers."""
+
+import argparse
+import time
+from functools import partial
+from statistics import mean
+
+import lightning as L
+
+from benchmarks.contenders import Contender, fit, hogwild
+from benchmarks.costs import synthetic
+from benchmarks.measure import WARM_UP_STEPS, measure
+from benchmarks.processes import Link, Workers
+from benchmarks.report import Report, ratio, spread, table
+from benchmarks.workloads import Workload
+
+_TENSORS = 500
+
+
+def table_size(report: Report, args: argparse.Namespace) -> None:
+    workers, sizes = 2, (args.rows, 10 * args.rows)
+    for repeat in range(args.repeats):
+        for rows in sizes:
+            workload = synthetic.random_links(rows, workers * (WARM_UP_STEPS + args.table_steps))
+            result = measure(workload, hogwild(workers, local_copy=False), repeat, [workers * WARM_UP_STEPS])
+            labels = {"suite": "table-size", "rows": rows, "repeat": repeat}
+            report.add(labels, step_ms=1000 * result.seconds / args.table_steps)
+    medians = {rows: report.median("step_ms", rows=rows) for rows in sizes}
+    table(
+        f"A step of {workers} workers on an aliased table: median (range) of {args.repeats}",
+        ["rows", "step, ms", "ratio"],
+        ([f"{n:,}", spread(report.values("step_ms", rows=n)), ratio(medians[n], medians[args.rows])] for n in sizes),
+    )
+
+
+class _CpuClock(L.Callback):
+    """Notes this process's CPU time where each forward pass starts, and where each optimizer step ends."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.starts: list[float] = []
+        self.ends: list[float] = []
+
+    def on_train_start(self, trainer: L.Trainer, task: L.LightningModule) -> None:
+        task.network.register_forward_pre_hook(lambda *_: self.starts.append(time.process_time()))
+        trainer.optimizers[0].register_step_post_hook(lambda *_: self.ends.append(time.process_time()))
+        self._link.report()
+
+
+def _time_steps(workload: Workload, contender: Contender, link: Link) -> tuple[float, float]:
+    """Mean CPU ms of a whole step, and of its part between the optimizer and the next forward pass."""
+    clock = _CpuClock(link)
+    fit(workload, contender, link.rank, [clock])
+    starts, ends = clock.starts[WARM_UP_STEPS:], clock.ends[WARM_UP_STEPS:]
+    between = [start - end for end, start in zip(ends[:-1], starts[1:], strict=True)]
+    return 1000 * (starts[-1] - starts[0]) / len(between), 1000 * mean(between)
+
+
+def overhead(report: Report, args: argparse.Namespace) -> None:
+    """CPU time, since workers may outnumber cores. The reference is as many unrelated single-device runs at once."""
+    rows = []
+    for count in args.workers:
+        contenders = {
+            "no strategy": Contender("single"),
+            "default": hogwild(count),
+            "aliased": hogwild(count, local_copy=False),
+            "local copies": hogwild(count, local_copy=True),
+        }
+        times = {}
+        for name, contender in contenders.items():
+            workload = synthetic.deep(_TENSORS, contender.workers * (WARM_UP_STEPS + args.steps + 1))
+            with Workers(partial(_time_steps, workload, contender), count) as workers:
+                workers.collect()
+                workers.answer()
+                step, between = times[name] = tuple(map(mean, zip(*workers.results(), strict=True)))
+            report.add({"suite": "overhead", "workers": count, "mode": name}, step_ms=step, between_ms=between)
+            plain_step, plain_between = times["no strategy"]
+            own = between - plain_between
+            rows.append([count, name, f"{step:.2f}", ratio(step, plain_step), f"{own:.2f}", f"{own / plain_step:.1%}"])
+    header = ["workers", "", "step, ms", "/ no strategy", "added between steps, ms", "of a step with no strategy"]
+    table(f"CPU time per step on a network of {_TENSORS} tensors: mean over workers and steps", header, rows)

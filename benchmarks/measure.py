@@ -1,0 +1,146 @@
+"""Times and scores one run, from outside the workers and in the same way for every contender.
+
+The clock runs from the moment that all workers are let go until the last of them comes to the next pause, or to the
+end of training. Evaluation and the reading of memory happen in this process, while the workers sleep.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from benchmarks.contenders import Contender, fit, fit_bare
+from benchmarks.processes import DivergedError, Link, Workers, memory
+from benchmarks.workloads import Workload, first, quality
+
+CURVE_SAMPLES = 2000
+WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
+
+
+@dataclass
+class Result:
+    seconds: float = 0.0
+    samples: int = 0
+    """Those trained while the clock ran."""
+    samples_by_worker: list[int] = field(default_factory=list)
+    """All of them, the warm-up included."""
+    quality: float | None = None
+    """At the end, on the whole test set."""
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    """Seconds and quality at each pause, on the first samples of the test set."""
+    peak_memory: int = 0
+    """The highest PSS at a pause, over the workers and this process."""
+    idle_memory: int = 0
+    """This process's PSS before the run: the libraries and the data."""
+
+    @property
+    def speed(self) -> float:
+        return self.samples / self.seconds
+
+
+class _Arrival(NamedTuple):
+    time: float
+    samples: int
+    finished: bool
+
+
+class _Stopwatch(L.Callback):
+    """A worker's side of the clock."""
+
+    def __init__(self, link: Link, pauses: set[int], scored: nn.Module | None) -> None:
+        self._link, self._pauses, self._scored = link, pauses, scored
+        self._batches = self._samples = 0
+
+    def before_batch(self, network: nn.Module, batch: Sequence[Tensor]) -> None:
+        if self._batches in self._pauses:
+            self.pause(network)
+        self._batches += 1
+        self._samples += len(batch[0])
+
+    def pause(self, network: nn.Module, finished: bool = False) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._link.report(_Arrival(time.monotonic(), self._samples, finished))
+        if self._link.rank == 0 and self._scored is not None:  # All have stopped, so these weights hold still.
+            self._scored.load_state_dict(network.state_dict())
+        self._link.report()
+
+    def on_train_batch_start(self, trainer: L.Trainer, task: L.LightningModule, batch: Any, batch_idx: int) -> None:
+        self.before_batch(task.network, batch)
+
+    def on_train_end(self, trainer: L.Trainer, task: L.LightningModule) -> None:
+        self.pause(task.network, finished=True)
+
+
+def measure(
+    workload: Workload,
+    contender: Contender,
+    seed: int = 0,
+    pauses: Sequence[int] = (0,),
+    callbacks: Sequence[L.Callback] = (),
+    trace: bool = False,
+) -> Result:
+    """Trains once. `pauses` count batches over all workers, and the clock starts at the first.
+
+    `trace` fills in the result's curve and peak memory.
+    """
+    scored = None if workload.test is None else workload.build().share_memory()
+    result = Result(idle_memory=memory())
+    torch.manual_seed(seed)
+    shared = workload.build().share_memory() if contender.kind == "bare" else None
+    own_pauses = {pause // contender.workers for pause in pauses}
+    work = partial(_train, workload, contender, seed, own_pauses, callbacks, scored, shared)
+    start_method = "fork" if contender.accelerator == "cpu" else "spawn"
+    with Workers(work, contender.workers, contender.hosts, start_method) as workers:
+        resumed, finished = None, False
+        while not finished:
+            arrivals = workers.collect()
+            finished = arrivals[0].finished
+            if any(arrival.finished != finished for arrival in arrivals) or (finished and resumed is None):
+                raise ValueError("A worker finished before it came to a pause. Train on more samples.")
+            if resumed is not None:
+                result.seconds += max(arrival.time for arrival in arrivals) - resumed
+                result.samples += sum(arrival.samples for arrival in arrivals) - sum(result.samples_by_worker)
+            result.samples_by_worker = [arrival.samples for arrival in arrivals]
+            workers.answer()
+            workers.collect()
+            if trace:
+                result.peak_memory = max(result.peak_memory, memory())
+                result.curve.append((result.seconds, quality(scored, first(workload.test, CURVE_SAMPLES))))
+            resumed = time.monotonic()
+            workers.answer()
+        workers.results()
+    if scored is not None:
+        result.quality = quality(scored, workload.test)
+    return result
+
+
+def final_quality(workload: Workload, contender: Contender, seed: int) -> float | None:
+    """None for a run that the strategy stopped because it diverged."""
+    try:
+        return measure(workload, contender, seed).quality
+    except DivergedError:
+        return None
+
+
+def _train(
+    workload: Workload,
+    contender: Contender,
+    seed: int,
+    pauses: set[int],
+    callbacks: Sequence[L.Callback],
+    scored: nn.Module | None,
+    shared: nn.Module | None,
+    link: Link,
+) -> None:
+    stopwatch = _Stopwatch(link, pauses, scored)
+    if shared is None:
+        fit(workload, contender, link.rank, [stopwatch, *callbacks], seed)
+    else:
+        fit_bare(shared, workload, contender, link.rank, stopwatch.before_batch, seed)
+        stopwatch.pause(shared, finished=True)

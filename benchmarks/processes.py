@@ -1,0 +1,192 @@
+"""Starts the workers of one run, the same way for every contender, and lets this process watch over them.
+
+Workers get the environment that torchrun would give them, so Lightning launches nothing. They are forked, because
+importing torch takes longer than most runs. OpenMP's threads don't survive a fork, so this process keeps to one.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import socket
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+import torch
+import torch._dynamo  # An optimizer imports it on first use, which would cost every worker a second.
+
+from benchmarks.network import Host
+from examples.demo import quieten_lightning
+from lightning_hogwild.glue.threads import usable_cores
+
+_SILENCE_LIMIT_SECONDS = 1800.0
+_SAMPLING_SECONDS = 0.05
+
+
+class RunError(RuntimeError):
+    """A worker failed, died or hung."""
+
+
+class DivergedError(RunError):
+    """A worker stopped because the weights became NaN or infinite."""
+
+
+def memory() -> int:
+    """Bytes of PSS over this process and its descendants. Where the system has no PSS, shared pages are left out."""
+    _trim_heap()
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            info = process.memory_full_info()
+            total += getattr(info, "pss", info.uss)
+    return total
+
+
+@dataclass(frozen=True)
+class Link:
+    """A worker's end of its connection to the watching process."""
+
+    rank: int
+    connection: Connection
+
+    def report(self, message: Any = None) -> Any:
+        """Sends a message, and sleeps until the answer comes."""
+        self.connection.send(message)
+        return self.connection.recv()
+
+
+class Workers:
+    """Runs `function(link)` in each of `count` processes. Its result is a worker's last report."""
+
+    def __init__(
+        self, function: Callable[[Link], Any], count: int, hosts: tuple[Host, ...] = (), start_method: str = "fork"
+    ) -> None:
+        context = torch.multiprocessing.get_context(start_method)
+        self.peak_memory = 0
+        self._connections, self._processes = [], []
+        port = _free_port()
+        _trim_heap()
+        gc.freeze()  # A worker's first full collection would otherwise copy every page of the inherited heap.
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_work, args=(function, Link(rank, theirs), count, hosts, port))
+            process.start()
+            theirs.close()
+            self._connections.append(ours)
+            self._processes.append(process)
+        gc.unfreeze()
+
+    def collect(self, watch_memory: bool = False) -> list[Any]:
+        """Waits for a report from every worker. Watching sets `peak_memory`, and spoils any timing."""
+        reports: dict[Connection, Any] = {}
+        deadline = time.monotonic() + _SILENCE_LIMIT_SECONDS
+        self.peak_memory = 0
+        while len(reports) < len(self._connections):
+            if time.monotonic() > deadline:
+                raise RunError(f"Some workers have not reported for {_SILENCE_LIMIT_SECONDS:.0f} s.")
+            for connection in wait(self._connections, _SAMPLING_SECONDS if watch_memory else 10):
+                reports[connection] = report = _receive(connection)
+                if isinstance(report, RunError):
+                    raise self._cause(report, connection)
+            if watch_memory:
+                with self._suspended():
+                    self.peak_memory = max(self.peak_memory, memory())
+        return [reports[connection] for connection in self._connections]
+
+    def answer(self, message: Any = None) -> None:
+        for connection in self._connections:
+            connection.send(message)
+
+    def results(self) -> list[Any]:
+        """Waits for the function's results, and lets the workers end."""
+        results = self.collect()
+        self.answer()
+        for process in self._processes:
+            process.join(10)
+        return results
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process, connection in zip(self._processes, self._connections, strict=True):
+            if process.is_alive():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for loader in psutil.Process(process.pid).children(recursive=True):
+                        loader.kill()
+                process.kill()
+            process.join()
+            connection.close()
+
+    def _cause(self, first: RunError, source: Connection) -> RunError:
+        """The first error to arrive may be a mere echo of another worker's."""
+        if not isinstance(first, DivergedError):
+            time.sleep(1)
+        reports = [first, *(_receive(other) for other in wait(self._connections, 0) if other is not source)]
+        errors = [report for report in reports if isinstance(report, RunError)]
+        kind = DivergedError if any(isinstance(error, DivergedError) for error in errors) else RunError
+        return kind("\n".join(map(str, errors)))
+
+    @contextlib.contextmanager
+    def _suspended(self) -> Iterator[None]:
+        """A page that changes hands while PSS is added up would count more than once."""
+        processes = [psutil.Process(process.pid) for process in self._processes]
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
+
+def _trim_heap() -> None:
+    """What the watching process has freed must not be charged to a run. Only glibc has this function."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _receive(connection: Connection) -> Any:
+    try:
+        return connection.recv()
+    except (EOFError, ConnectionError):
+        return RunError("A worker died without a message.")
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _work(function: Callable[[Link], Any], link: Link, count: int, hosts: tuple[Host, ...], port: int) -> None:
+    try:
+        hosts = hosts or (Host(),)
+        node, local_rank = divmod(link.rank, count // len(hosts))
+        hosts[node].enter()
+        threads = max(1, usable_cores() // count)
+        torch.set_num_threads(threads)
+        os.environ.update(
+            OMP_NUM_THREADS=str(threads),
+            MASTER_ADDR=hosts[0].address,
+            MASTER_PORT=str(port),
+            GLOO_SOCKET_IFNAME=hosts[node].interface,
+            WORLD_SIZE=str(count),
+            RANK=str(link.rank),
+            NODE_RANK=str(node),
+            LOCAL_RANK=str(local_rank),
+        )
+        quieten_lightning()
+        warnings.filterwarnings("ignore", message=".*but have no `val_dataloader`")
+        link.report(function(link))
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    except Exception as error:
+        kind = DivergedError if isinstance(error, FloatingPointError) else RunError
+        link.report(kind(f"Rank {link.rank} failed.\n{traceback.format_exc()}"))

@@ -1,0 +1,155 @@
+"""Samples a second, time to a fixed quality and memory, for five ways to train three workloads.
+
+  single    one process that uses all cores, or one GPU
+  ddp       DDP with `gradient_as_bucket_view`, and the learning rate scaled to its larger batch
+  bare      a hand-written Hogwild loop without Lightning (CPU only)
+  aliased   HogwildStrategy(local_copy=False) (CPU only)
+  copies    HogwildStrategy(local_copy=True)
+
+Every run has the same samples, loader, optimizer and schedule, and pauses after the same numbers of samples. The clock
+starts after a short warm-up, and stops for evaluation. A pause makes asynchronous workers wait for each other, which
+they otherwise would not; `--evaluations 1` shows what that costs them.
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+from benchmarks import workloads
+from benchmarks.contenders import Contender, hogwild
+from benchmarks.measure import CURVE_SAMPLES, WARM_UP_STEPS, measure
+from benchmarks.plot import plot_curves
+from benchmarks.report import Parser, Report, ratio, rotated, spread, table
+from benchmarks.workloads import Workload
+from examples import wordnet
+
+TARGETS = {"convnet": 82.0, "mlp": 84.0, "embeddings": 55.0}
+MEASURES = {"convnet": "accuracy", "mlp": "accuracy", "embeddings": "hits at 10"}
+CONTENDERS = ("single", "ddp", "bare", "aliased", "copies")
+CPU_ONLY = ("bare", "aliased")
+
+
+def _workload(name: str, args: argparse.Namespace) -> Workload:
+    if name == "embeddings":
+        workload = workloads.embeddings_workload(wordnet.load(args.wordnet))
+    else:
+        workload = (workloads.convnet_workload if name == "convnet" else workloads.wide_mlp_workload)(
+            args.fashion_mnist
+        )
+    workload = workload.cut(args.batches and args.batches * workload.batch_size)
+    # Lightning would pad unequal shards, and give several workers more samples than one.
+    train = workloads.first(workload.train, len(workload.train) // args.devices * args.devices)
+    return replace(workload, train=train, epochs=args.epochs or workload.epochs)
+
+
+def _contender(name: str, workload: Workload, args: argparse.Namespace) -> Contender:
+    rate_factor = args.ddp_rate_factor or workload.scaled_rate_factor(args.devices)
+    contenders = {
+        "single": Contender("single"),
+        "ddp": Contender("ddp", args.devices, rate_factor=rate_factor),
+        "bare": Contender("bare", args.devices),
+        "aliased": hogwild(args.devices, local_copy=False),
+        "copies": hogwild(args.devices, local_copy=True),
+    }
+    return replace(contenders[name], accelerator=args.accelerator)
+
+
+def _pauses(workload: Workload, devices: int, evaluations: int) -> list[int]:
+    """The end of the warm-up, then evenly spaced. Each is a whole number of steps for every contender."""
+    steps = workload.epochs * len(workload.train) // (workload.batch_size * devices)
+    later = {steps * index // evaluations for index in range(1, evaluations)}
+    return [devices * step for step in (WARM_UP_STEPS, *sorted(step for step in later if step > WARM_UP_STEPS))]
+
+
+def time_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None:
+    """When the line through the evaluations first reaches the target, or None if it never does."""
+    if curve[0][1] >= target:
+        return curve[0][0]
+    for (start, before), (end, after) in pairwise(curve):
+        if after >= target:
+            return start + (end - start) * (target - before) / (after - before)
+    return None
+
+
+def _show(report: Report, name: str, args: argparse.Namespace) -> None:
+    def values(figure: str, contender: str) -> list[float]:
+        found = report.values(figure, workload=name, contender=contender)
+        return [math.inf if value is None else value for value in found]
+
+    def against(figure: str, contender: str, references: Sequence[str]) -> list[str]:
+        return [ratio(median(values(figure, contender)), median(values(figure, other))) for other in references]
+
+    references = [other for other in ("ddp", "single", "bare") if other in args.contenders]
+    ratios = [f"/ {other}" for other in references]
+    table(
+        f"{name}, {args.devices} workers on {args.accelerator}: median (range) of {args.repeats}",
+        ["", "samples/s", *ratios, f"{MEASURES[name]}, %", f"s to {TARGETS[name]:g}%", *ratios, "PSS, MB", "added, MB"],
+        (
+            [
+                contender,
+                spread(values("speed", contender), ",.0f"),
+                *against("speed", contender, references),
+                spread(values("quality", contender), ".1f"),
+                spread(values("seconds_to_target", contender)),
+                *against("seconds_to_target", contender, references),
+                spread([size / 1e6 for size in values("peak_memory", contender)], ",.0f"),
+                spread([size / 1e6 for size in values("added_memory", contender)], ",.0f"),
+            ]
+            for contender in args.contenders
+        ),
+    )
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser("speed", __doc__)
+    parser.add_subset("--workloads", TARGETS)
+    parser.add_subset("--contenders", CONTENDERS)
+    parser.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu", help="default: %(default)s")
+    parser.add_count("--devices", 2, "workers")
+    parser.add_count("--repeats", 3, "runs of each contender, each with a seed of its own")
+    parser.add_count("--evaluations", 12, f"points of the quality curve, each on {CURVE_SAMPLES} test samples")
+    parser.add_count("--epochs", None, f"default: 1, and {wordnet.EPOCHS} for the embeddings")
+    parser.add_count("--batches", None, "shortens an epoch to this many batches, over all workers")
+    parser.add_argument("--ddp-rate-factor", type=float, metavar="X", help="default: the number of workers")
+    parser.add_fashion_mnist()
+    parser.add_argument("--wordnet", type=Path, default=wordnet.DEBIAN_WORDNET, metavar="FOLDER", help="its data files")
+    args = parser.parse(argv, repeats=1, evaluations=2, epochs=1, batches=16)
+    if args.accelerator != "cpu":
+        args.contenders = [name for name in args.contenders if name not in CPU_ONLY]
+    if not args.contenders:
+        parser.error(f"{' and '.join(CPU_ONLY)} need --accelerator cpu")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse(argv)
+    report = Report(args)
+    chosen = {name: _workload(name, args) for name in args.workloads}
+    for repeat in range(args.repeats):
+        for name, workload in chosen.items():
+            pauses = _pauses(workload, args.devices, args.evaluations)
+            for contender in rotated(args.contenders, repeat):
+                result = measure(workload, _contender(contender, workload, args), repeat, pauses, trace=True)
+                report.add(
+                    {"workload": name, "contender": contender, "repeat": repeat},
+                    speed=result.speed,
+                    seconds_to_target=time_to(TARGETS[name], result.curve),
+                    added_memory=result.peak_memory - result.idle_memory,
+                    **asdict(result),
+                )
+    for name in chosen:
+        _show(report, name, args)
+    curves = {
+        name: {contender: report.values("curve", workload=name, contender=contender) for contender in args.contenders}
+        for name in chosen
+    }
+    plot_curves(report.path.with_suffix(".png"), curves, MEASURES, TARGETS)
+    print(f"\nQuality against time: {report.path.with_suffix('.png')}")
+
+
+if __name__ == "__main__":
+    main()

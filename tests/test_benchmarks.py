@@ -1,0 +1,159 @@
+"""The WordNet example and the speed benchmark, on small generated files."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from benchmarks import speed, workloads
+from benchmarks.contenders import Contender
+from benchmarks.measure import measure
+from benchmarks.processes import RunError
+from examples import wordnet
+from examples.datasets import DatasetError
+from tests.processes import run_forked
+
+GROUPS, GROUP_SIZE = 100, 6
+FILES = {"n": "noun", "v": "verb", "a": "adj", "r": "adv"}
+
+
+@pytest.fixture(scope="module")
+def wordnet_folder(tmp_path_factory):
+    """In each file, groups of concepts that all point at each other."""
+    folder = tmp_path_factory.mktemp("wordnet")
+    for part, name in FILES.items():
+        lines = ["  1 The licence comes first."]
+        for concept in range(GROUPS * GROUP_SIZE):
+            start = concept - concept % GROUP_SIZE
+            others = [other for other in range(start, start + GROUP_SIZE) if other != concept]
+            pointers = " ".join(f"@ {other:08} {part.replace('a', 's')} 0000" for other in others)
+            lines.append(f"{concept:08} 00 {part} 02 word 0 synonym 0 {len(others):03} {pointers} | a gloss")
+        (folder / f"data.{name}").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def images_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    generator = np.random.default_rng(0)
+    for split, count in (("train", 1024), ("t10k", 100)):
+        images = generator.integers(256, size=(count, 28, 28), dtype=np.uint8)
+        labels = generator.integers(10, size=count, dtype=np.uint8)
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
+            (folder / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
+    return folder
+
+
+def test_held_out_links_are_trained_on_in_neither_direction(wordnet_folder):
+    graph = wordnet.load(wordnet_folder)
+    trained = set(zip(*(ends.tolist() for ends in graph.train.tensors), strict=True))
+    heads, candidates = graph.test.tensors
+    held_out = set(zip(heads.tolist(), candidates[:, 0].tolist(), strict=True))
+
+    assert graph.concepts == len(FILES) * GROUPS * GROUP_SIZE
+    assert len(trained) + 2 * len(held_out) == graph.concepts * (GROUP_SIZE - 1)
+    assert trained == {(tail, head) for head, tail in trained}
+    assert held_out and not held_out & trained
+
+
+@pytest.mark.skipif(not wordnet.DEBIAN_WORDNET.is_dir(), reason="needs Debian's wordnet-base")
+def test_every_concept_of_the_real_wordnet_is_read():
+    assert wordnet.load().concepts == 117_659
+
+
+def test_missing_wordnet_says_what_to_install(tmp_path):
+    with pytest.raises(DatasetError, match="wordnet-base"):
+        wordnet.load(tmp_path)
+
+
+def test_the_example_learns_held_out_links(wordnet_folder):
+    def run():
+        os.environ["OMP_NUM_THREADS"] = "1"
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            wordnet.main(["--data-dir", str(wordnet_folder), "--strategy", "hogwild_fork"])
+        return output.getvalue()
+
+    (output,) = run_forked(run)
+    assert float(re.search(r"candidates: ([\d.]+)%", output)[1]) > 80  # Chance is 10%.
+
+
+def test_the_speed_benchmark_gives_every_contender_the_same_samples(images_folder, wordnet_folder, tmp_path):
+    # A new interpreter, since a run with several threads can't be forked from one that has used OpenMP.
+    command = [sys.executable, "-m", "benchmarks.speed", "--quick", "--output", tmp_path]
+    command += ["--fashion-mnist", images_folder, "--wordnet", wordnet_folder]
+    root = Path(__file__).parents[1]
+    (process,) = run_forked(lambda: subprocess.run(command, cwd=root, capture_output=True, text=True), timeout=150)
+    assert process.returncode == 0, process.stderr
+
+    records = json.loads((tmp_path / "speed-quick.json").read_text())["records"]
+    runs = {(record["workload"], record["contender"]): record for record in records}
+    assert runs.keys() == set(itertools.product(speed.TARGETS, speed.CONTENDERS))
+    for (workload, contender), record in runs.items():
+        single = runs[workload, "single"]
+        assert record["samples"] == single["samples"] > 0
+        assert sum(record["samples_by_worker"]) == single["samples_by_worker"][0]
+        assert len(record["curve"]) == len(single["curve"])
+        assert record["peak_memory"] > record["idle_memory"] > 0
+        assert process.stdout.count(f"| {contender} ") == len(speed.TARGETS)
+    assert (tmp_path / "speed-quick.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("target", "seconds"), [(5, 0), (30, 0.5), (60, 2.5), (90, None)])
+def test_time_to_a_quality_is_the_first_crossing(target, seconds):
+    assert speed.time_to(target, [(0, 10), (1, 50), (2, 40), (3, 80)]) == seconds
+
+
+class SlowToScore(workloads.Classifier):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(4, 2))
+
+    def correct(self, *batch):
+        time.sleep(0.1)
+        return super().correct(*batch)
+
+
+def measure_tiny(callback):
+    data = TensorDataset(torch.randn(8, 4), torch.randint(2, (8,)))
+    workload = workloads.Workload(SlowToScore, data, data, 1, "sgd", 0.1)
+    return measure(workload, Contender("ddp", 2), pauses=[2, 4, 6], callbacks=[callback], trace=True)
+
+
+def test_the_clock_covers_the_slowest_worker_but_no_evaluation():
+    class SlowRank(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            time.sleep(0.05 * trainer.global_rank)
+
+    def run():
+        start = time.monotonic()
+        return measure_tiny(SlowRank()), time.monotonic() - start
+
+    ((result, elapsed),) = run_forked(run)
+    assert result.samples == 6
+    assert 3 * 0.05 <= result.seconds <= elapsed - 5 * 0.1
+
+
+def test_a_failing_worker_ends_the_run_with_its_error():
+    class Failing(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_rank == 1:
+                raise KeyError("the cause")
+
+    def run():
+        with pytest.raises(RunError, match="the cause"):
+            measure_tiny(Failing())
+
+    run_forked(run)
