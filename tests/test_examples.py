@@ -1,0 +1,61 @@
+"""Each example runs briefly, as a user would run it, and has to learn something."""
+
+import contextlib
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from examples import actor_critic, gan, torchrun_launch
+from tests.processes import free_port, run_forked
+
+
+def output_of(example, *arguments):
+    def run():
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            example.main(arguments)
+        return output.getvalue()
+
+    return run_forked(run, timeout=150)[0]
+
+
+def figure(pattern, output):
+    (found,) = re.findall(pattern, output)
+    return float(found)
+
+
+def test_the_gan_draws_the_digits_that_it_is_asked_for():
+    output = output_of(gan, "--strategy", "hogwild_fork", "--epochs", "25")
+    assert figure(r"right digit: ([\d.]+)%", output) > 50  # Chance is 10.
+
+
+def test_the_agent_learns_to_balance_the_pole():
+    output = output_of(actor_critic, "--start-method", "fork", "--updates", "200")
+    assert figure(r"new games: (\d+) of 500", output) > 100  # Random moves score about 22.
+
+
+def test_torchrun_starts_the_workers():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command += ["-m", "examples.torchrun_launch", "--epochs", "3"]
+
+    def run():
+        with subprocess.Popen(
+            command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as torchrun:
+            try:
+                output = torchrun.communicate(timeout=130)[0]
+            finally:
+                torchrun.terminate()  # Its workers have process groups of their own, so it has to end them.
+        assert torchrun.returncode == 0, output
+        return output
+
+    assert figure(r"accuracy with 2 workers: ([\d.]+)%", run_forked(run, timeout=170)[0]) > 70
+
+
+def test_the_torchrun_example_says_how_to_start_it():
+    with pytest.raises(SystemExit, match="Start it with `torchrun --nproc-per-node 2"):
+        torchrun_launch.main([])
