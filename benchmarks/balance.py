@@ -22,7 +22,8 @@ from torch.utils.data import TensorDataset
 
 from benchmarks import workloads
 from benchmarks.contenders import Contender, hogwild
-from benchmarks.measure import Result, measure
+from benchmarks.measure import WARM_UP_STEPS, Result, measure
+from benchmarks.processes import threads_for
 from benchmarks.report import Parser, Report, accuracy_against, ratio, rotated, spread, table
 from benchmarks.workloads import Classifier, Workload
 
@@ -50,7 +51,7 @@ def _sleeps(args: argparse.Namespace, slowdown: int) -> list[float]:
 
 
 def _last_share(result: Result) -> float:
-    return 100 * result.samples_by_worker[-1] / sum(result.samples_by_worker)
+    return 100 * result.samples_by_worker[-1] / result.samples
 
 
 def _tiny_network() -> nn.Module:
@@ -61,15 +62,16 @@ def _time_epochs(
     report: Report, args: argparse.Namespace, suite: str, contenders: dict[str, Contender], slowdown: int
 ) -> None:
     batch_size, sleeps = 8, _sleeps(args, slowdown)
-    samples = args.batches * batch_size
+    samples = (WORKERS * WARM_UP_STEPS + args.batches) * batch_size
     data = TensorDataset(torch.randn(samples, 16), torch.randint(10, (samples,)))
     workload = Workload(_tiny_network, data, None, batch_size, "sgd", 0.01)
+    one_device = Contender("single", threads=threads_for(WORKERS))
     for repeat in range(args.repeats):
-        alone = measure(workload.cut(samples // WORKERS), Contender("single"), callbacks=[_Sleep(sleeps)])
+        alone = measure(workload.cut(samples // WORKERS), one_device, repeat, [WARM_UP_STEPS], [_Sleep(sleeps)])
         labels = {"suite": suite, "contender": "one device", "repeat": repeat}
         report.add(labels, overhead=batch_size / alone.speed - sleeps[0])
         for name in rotated(contenders, repeat):
-            result = measure(workload, contenders[name], repeat, callbacks=[_Sleep(sleeps)])
+            result = measure(workload, contenders[name], repeat, [WORKERS * WARM_UP_STEPS], [_Sleep(sleeps)])
             report.add(labels | {"contender": name}, seconds=result.seconds, last_share=_last_share(result))
     median = partial(report.median, suite=suite)
     overhead = median("overhead", contender="one device")

@@ -27,6 +27,8 @@ class Contender:
     rate_factor: float = 1.0
     accelerator: str = "cpu"
     loader_workers: int = 0
+    threads: int | None = None
+    """For each worker, if not an equal share of the cores."""
     hosts: tuple[Host, ...] = (Host(),)
 
 

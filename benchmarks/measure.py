@@ -25,10 +25,9 @@ WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
 @dataclass
 class Result:
     seconds: float = 0.0
-    samples: int = 0
-    """Those trained while the clock ran."""
     samples_by_worker: list[int] = field(default_factory=list)
-    """All of them, the warm-up included."""
+    """Those trained while the clock ran."""
+    warm_up_samples: int = 0
     quality: float | None = None
     """At the end, on the whole test set."""
     curve: list[tuple[float, float]] = field(default_factory=list)
@@ -37,6 +36,10 @@ class Result:
     """The highest PSS at a pause, over the workers and this process."""
     idle_memory: int = 0
     """This process's PSS before the run: the libraries and the data."""
+
+    @property
+    def samples(self) -> int:
+        return sum(self.samples_by_worker)
 
     @property
     def speed(self) -> float:
@@ -103,10 +106,12 @@ def measure(
             finished = arrivals[0].finished
             if any(arrival.finished != finished for arrival in arrivals) or (finished and resumed is None):
                 raise ValueError("A worker finished before it came to a pause. Train on more samples.")
-            if resumed is not None:
+            if resumed is None:
+                warm_up = [arrival.samples for arrival in arrivals]
+                result.warm_up_samples = sum(warm_up)
+            else:
                 result.seconds += max(arrival.time for arrival in arrivals) - resumed
-                result.samples += sum(arrival.samples for arrival in arrivals) - sum(result.samples_by_worker)
-            result.samples_by_worker = [arrival.samples for arrival in arrivals]
+                result.samples_by_worker = [now.samples - then for now, then in zip(arrivals, warm_up, strict=True)]
             workers.answer()
             workers.collect()
             if trace:
@@ -138,6 +143,8 @@ def _train(
     shared: nn.Module | None,
     link: Link,
 ) -> None:
+    if contender.threads:
+        torch.set_num_threads(contender.threads)
     stopwatch = _Stopwatch(link, pauses, scored)
     if shared is None:
         fit(workload, contender, link.rank, [stopwatch, *callbacks], seed)

@@ -37,6 +37,10 @@ class DivergedError(RunError):
     """A worker stopped because the weights became NaN or infinite."""
 
 
+def threads_for(workers: int) -> int:
+    return max(1, usable_cores() // workers)
+
+
 def memory() -> int:
     """Bytes of PSS over this process and its descendants. Where the system has no PSS, shared pages are left out."""
     _trim_heap()
@@ -170,7 +174,7 @@ def _work(function: Callable[[Link], Any], link: Link, count: int, hosts: tuple[
         hosts = hosts or (Host(),)
         node, local_rank = divmod(link.rank, count // len(hosts))
         hosts[node].enter()
-        threads = max(1, usable_cores() // count)
+        threads = threads_for(count)
         torch.set_num_threads(threads)
         os.environ.update(
             OMP_NUM_THREADS=str(threads),

@@ -104,8 +104,8 @@ def test_the_speed_benchmark_gives_every_contender_the_same_samples(images_folde
     assert runs.keys() == set(itertools.product(speed.TARGETS, speed.CONTENDERS))
     for (workload, contender), record in runs.items():
         single = runs[workload, "single"]
-        assert record["samples"] == single["samples"] > 0
-        assert sum(record["samples_by_worker"]) == single["samples_by_worker"][0]
+        assert sum(record["samples_by_worker"]) == sum(single["samples_by_worker"]) > 0
+        assert record["warm_up_samples"] == single["warm_up_samples"]
         assert len(record["curve"]) == len(single["curve"])
         assert record["peak_memory"] > record["idle_memory"] > 0
         assert process.stdout.count(f"| {contender} ") == len(speed.TARGETS)
