@@ -1,0 +1,47 @@
+# Each target makes the virtual environment, and installs what it needs, if that is missing.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLDEST_LIGHTNING := $(VENV)/oldest-lightning
+
+# Tests start many interpreters, which take several times longer without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench sweep third-party
+
+demo: $(VENV)/.demo
+	$(BIN)/python -m examples.demo $(ARGS)
+
+test: lint $(OLDEST_LIGHTNING)
+	$(BIN)/pytest -n 3 $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST_LIGHTNING)) $(BIN)/pytest -n 3 -m oldest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+sweep: $(VENV)/.dev
+	SWEEP_SIZE=200 $(BIN)/pytest -n 3 tests/test_sweep.py $(ARGS)
+
+third-party:
+	$(PYTHON) -m venv $(VENV)-third-party
+	$(VENV)-third-party/bin/pip install --quiet -r tests/third_party/requirements.txt
+	$(VENV)-third-party/bin/python -m pytest tests/third_party/check_modules.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: requirements-demo.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt requirements-demo.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+$(OLDEST_LIGHTNING): | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ lightning==2.5.0 pytorch-lightning==2.5.0

@@ -1,0 +1,39 @@
+"""Asynchronous training for Lightning, and helpers for DDP. The classes here are for ``lightning.pytorch``."""
+
+from lightning.pytorch.callbacks import Callback as _Callback
+from lightning.pytorch.plugins import LayerSync as _LayerSync
+from lightning.pytorch.strategies import DDPStrategy as _DDPStrategy
+from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
+
+from lightning_hogwild import pytorch_lightning as pytorch_lightning  # Registers the strategy in that namespace too.
+from lightning_hogwild.glue.strategy import HogwildMixin as _Hogwild
+from lightning_hogwild.helpers.batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
+from lightning_hogwild.helpers.batchnorm_plugin import SyncBatchNormPluginMixin as _SyncBatchNormPlugin
+from lightning_hogwild.helpers.learning_rate import LearningRateScalerMixin as _LearningRateScaler
+from lightning_hogwild.helpers.learning_rate import scale_lr
+from lightning_hogwild.helpers.recalibration import recalibrate_batchnorm
+
+__all__ = [
+    "HogwildStrategy",
+    "LearningRateScaler",
+    "SyncBatchNormPlugin",
+    "convert_sync_batchnorm",
+    "recalibrate_batchnorm",
+    "revert_sync_batchnorm",
+    "scale_lr",
+]
+
+
+class HogwildStrategy(_Hogwild, _DDPStrategy):
+    __doc__ = _Hogwild.__doc__
+
+
+class LearningRateScaler(_LearningRateScaler, _Callback):
+    __doc__ = _LearningRateScaler.__doc__
+
+
+class SyncBatchNormPlugin(_SyncBatchNormPlugin, _LayerSync):
+    __doc__ = _SyncBatchNormPlugin.__doc__
+
+
+HogwildStrategy.register_strategies(_StrategyRegistry)

@@ -1,0 +1,151 @@
+"""``balance=True``: the workers pool their shards, and each claims the next job when it is free."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any, NoReturn
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_hogwild.glue.loaders import distributed_sampler_of
+from lightning_hogwild.sharing.team import Team
+
+_SLOW = 0.75  # Of the mean speed. At least one worker is always above it, and takes what is left.
+
+
+@dataclass
+class Job:
+    """What is left of one shard's batches for one optimizer step."""
+
+    position: int
+    batches: int
+
+
+class ClaimedIndices:
+    """Stands in for a loader's sampler. It yields the worker's own shard unless it has been given claims."""
+
+    def __init__(self, own: Any) -> None:
+        self.own = own
+        self.claims: Claims | None = None
+
+    def __len__(self) -> int:
+        return len(self.own)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.own) if self.claims is None else self.claims.indices()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "own":  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.own, name)
+
+
+def with_claimed_indices(loader: object, module: Any) -> "DataLoader[Any]":
+    """A copy of the training loader whose batches can be claimed."""
+    if not module.automatic_optimization:
+        _refuse("manual optimisation, where a batch's number of steps is not known in advance")
+    if "dataloader_iter" in signature(module.training_step).parameters:
+        _refuse("a `training_step` that takes `dataloader_iter` and fetches batches itself")
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        _refuse("an iterable dataset or a plain iterable, whose batches only one worker can read")
+    if hasattr(loader, "state_dict") or not getattr(loader, "in_order", True):
+        _refuse("a loader that keeps a state of its own or has `in_order=False`")
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    if not hasattr(own := getattr(loader, name), "__len__"):
+        _refuse("a sampler that has no length")
+    loader = copy.copy(loader)
+    vars(loader).update({name: ClaimedIndices(own), "_iterator": None})
+    return loader
+
+
+class Claims:
+    """One epoch's jobs, in the order of their steps. All workers build it together.
+
+    It also serves as the data fetcher for Lightning's step, which reads ``done`` to see whether gradients may wait.
+    """
+
+    def __init__(self, loaders: list[Any], team: Team, start: int, end: int, accumulation: int) -> None:
+        if len(loaders) > 1:
+            _refuse("several training loaders")
+        (loader,) = loaders
+        self._team, self._end, self._accumulation = team, end, accumulation
+        self._sampler: ClaimedIndices = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        own = [batch for batch, _ in zip(self._sampler.own, range(end), strict=False)]
+        self._first_ticket = team.tickets_taken
+        sizes, self._shards = zip(*team.gather((len(loader.dataset), own)), strict=True)
+        if len(set(sizes)) > 1 or (distributed_sampler_of(loader) is None and _overlap(self._shards)):
+            _refuse("workers that have datasets of their own, or samplers that don't divide one dataset among them")
+        starts = [start, *range(start - start % accumulation + accumulation, end, accumulation)]
+        self._plan = [(at, rank) for at in starts for rank, shard in enumerate(self._shards) if at < len(shard)]
+        self._jobs: deque[Job] = deque()
+        self._to_load: deque[Any] = deque()
+        self._claimed, self._open = 0, True
+        self._batches: Iterator[Any] = iter(())
+        self.loading = self.done = False
+        self._sampler.claims = self
+
+    def read_from(self, fetcher: Any) -> None:
+        if not self.loading:
+            iter(fetcher)
+        self._batches = fetcher.iterator
+
+    def indices(self) -> Iterator[Any]:
+        self.loading = True
+        return self._indices()
+
+    def next_job(self) -> Job | None:
+        return self._jobs[0] if self._jobs or self._claim() else None
+
+    def is_repeated(self) -> bool:
+        """Whether this worker has another job for the same step, after the next one."""
+        return (len(self._jobs) > 1 or self._claim()) and self._jobs[1].position == self._jobs[0].position
+
+    def close(self) -> None:
+        self._sampler.claims = None
+
+    def __next__(self) -> Any:
+        job = self._jobs[0]
+        job.position, job.batches = job.position + 1, job.batches - 1
+        if not job.batches:
+            self._jobs.popleft()
+        self.done = not job.batches and (job.position == self._end or job.position % self._accumulation > 0)
+        return next(self._batches)
+
+    def _indices(self) -> Iterator[Any]:
+        while self._to_load or self._claim():
+            yield self._to_load.popleft()
+
+    def _claim(self) -> bool:
+        self._open = self._open and not self._would_finish_last()
+        if not self._open or (ticket := self._team.take_ticket() - self._first_ticket) >= len(self._plan):
+            self._open = False
+            return False
+        at, rank = self._plan[ticket]
+        batches = self._shards[rank][at : at - at % self._accumulation + self._accumulation]
+        self._jobs.append(Job(at, len(batches)))
+        self._to_load.extend(batches)
+        self._claimed += 1
+        return True
+
+    def _would_finish_last(self) -> bool:
+        """Whether a slow worker should leave the rest to the others, given the jobs that it holds for prefetching."""
+        taken, workers, held = self._team.tickets_taken - self._first_ticket, self._team.size, len(self._jobs)
+        if not held or self._claimed >= _SLOW * taken / workers:
+            return False
+        share = max(self._claimed - held, 1) / max(taken - held * workers, 1)
+        return (held + 1) / share > len(self._plan) - taken + held * workers
+
+
+def _overlap(shards: tuple[list[Any], ...]) -> bool:
+    """Whether the shards have more indices in common than padding explains."""
+    sets = [{str(i) for batch in shard for i in (batch if isinstance(batch, list) else [batch])} for shard in shards]
+    return len(set().union(*sets)) < 0.75 * sum(map(len, sets))
+
+
+def _refuse(what: str) -> NoReturn:
+    raise ValueError(
+        f"`HogwildStrategy(balance=True)` can't hand out batches with {what}. "
+        "Leave `balance=False`, where each worker keeps its shard and shards may differ in length."
+    )

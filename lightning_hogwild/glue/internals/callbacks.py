@@ -1,0 +1,44 @@
+"""Lightning's callbacks whose state drifts apart while the workers train."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+_CHECKPOINT_STATE = (
+    "best_k_models best_model_path best_model_score current_score kth_best_model_path kth_value last_model_path "
+    "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved"
+)
+
+
+def of_kind(trainer: Any, *class_names: str) -> list[Any]:
+    """The callbacks that derive from one of Lightning's classes, in either namespace."""
+    return [
+        callback
+        for callback in trainer.callbacks
+        if any(base.__name__ in class_names and "lightning" in base.__module__ for base in type(callback).__mro__)
+    ]
+
+
+def saves_scores_in_steps(trainer: Any) -> bool:
+    return any(saver.monitor and not saver.every_n_epochs for saver in of_kind(trainer, "ModelCheckpoint"))
+
+
+def level_callbacks(trainer: Any, gather: Callable[[Any], list[Any]]) -> None:
+    """Gives all workers rank 0's record of checkpoints, and the weight average that has seen the most steps."""
+    savers, averagers = of_kind(trainer, "ModelCheckpoint"), of_kind(trainer, "WeightAveraging")
+    records = [{key: vars(saver)[key] for key in _CHECKPOINT_STATE.split() if key in vars(saver)} for saver in savers]
+    counts = [int(averager._average_model.n_averaged) for averager in averagers]
+    notes = gather((apply_to_collection(records, Tensor, Tensor.cpu), counts))
+    if not trainer.is_global_zero:
+        for saver, record in zip(savers, notes[0][0], strict=True):
+            vars(saver).update(record)
+    for index, averager in enumerate(averagers):
+        seen = [counts[index] for _, counts in notes]
+        for tensor in (*averager._average_model.parameters(), *averager._average_model.buffers()):
+            values = tensor.detach().contiguous()
+            dist.broadcast(values.view(-1).view(torch.uint8), seen.index(max(seen)))
+            tensor.detach().copy_(values)

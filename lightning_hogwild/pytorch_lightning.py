@@ -1,0 +1,38 @@
+"""The same names for the ``pytorch_lightning`` namespace, whose classes are a separate tree."""
+
+from pytorch_lightning.callbacks import Callback as _Callback
+from pytorch_lightning.plugins import LayerSync as _LayerSync
+from pytorch_lightning.strategies import DDPStrategy as _DDPStrategy
+from pytorch_lightning.strategies import StrategyRegistry as _StrategyRegistry
+
+from lightning_hogwild.glue.strategy import HogwildMixin as _Hogwild
+from lightning_hogwild.helpers.batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
+from lightning_hogwild.helpers.batchnorm_plugin import SyncBatchNormPluginMixin as _SyncBatchNormPlugin
+from lightning_hogwild.helpers.learning_rate import LearningRateScalerMixin as _LearningRateScaler
+from lightning_hogwild.helpers.learning_rate import scale_lr
+from lightning_hogwild.helpers.recalibration import recalibrate_batchnorm
+
+__all__ = [
+    "HogwildStrategy",
+    "LearningRateScaler",
+    "SyncBatchNormPlugin",
+    "convert_sync_batchnorm",
+    "recalibrate_batchnorm",
+    "revert_sync_batchnorm",
+    "scale_lr",
+]
+
+
+class HogwildStrategy(_Hogwild, _DDPStrategy):
+    __doc__ = _Hogwild.__doc__
+
+
+class LearningRateScaler(_LearningRateScaler, _Callback):
+    __doc__ = _LearningRateScaler.__doc__
+
+
+class SyncBatchNormPlugin(_SyncBatchNormPlugin, _LayerSync):
+    __doc__ = _SyncBatchNormPlugin.__doc__
+
+
+HogwildStrategy.register_strategies(_StrategyRegistry)

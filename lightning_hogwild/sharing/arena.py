@@ -1,0 +1,97 @@
+"""Tensors laid out in shared memory."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hogwild.sharing.memory import Gather, share_memory
+
+_ALIGNMENT = 64
+_MAP_FIXED = 0x10  # The same on Linux and macOS, and missing from the mmap module.
+
+
+class Form(NamedTuple):
+    """The shape, dense memory layout and type of a tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        dense = torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))
+        return cls(tuple(tensor.shape), dense.stride(), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    def fits(self, tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor.shape == self.shape and tensor.dtype == self.dtype
+
+    def empty(self, device: torch.device | str = "cpu", *, pinned: bool = False) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device, pin_memory=pinned)
+
+
+class Arena:
+    """Named tensors in shared memory. All workers build it together, from equal forms.
+
+    The memory is mapped twice. :meth:`shared` always reads and writes the common bytes. :meth:`window` does too,
+    except between :meth:`make_private` and :meth:`make_shared`, when writes stay in this worker. The window keeps
+    its address throughout, so a view that user code took of an aliased parameter stays good.
+    """
+
+    def __init__(self, forms: Mapping[str, Form], rank: int, gather: Gather) -> None:
+        self.forms = dict(forms)
+        self._offsets = {}
+        size = 0
+        for name, form in forms.items():
+            self._offsets[name] = size
+            size += -(-form.numel * form.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self._file = share_memory(size, rank, gather)
+        self._shared = self._file.map()
+        self._window = self._file.map()
+
+    def shared(self, name: str) -> Tensor:
+        return self._tensor(self._shared, name)
+
+    def window(self, name: str) -> Tensor:
+        return self._tensor(self._window, name)
+
+    def flat(self, dtype: torch.dtype) -> Tensor:
+        """The whole window as one vector. :meth:`start` locates a tensor in it."""
+        return torch.frombuffer(self._window, dtype=dtype)
+
+    def start(self, name: str) -> int:
+        return self._offsets[name] // self.forms[name].dtype.itemsize
+
+    def make_private(self) -> None:
+        """Copies a page of the window only when it is written. Other pages still show later shared writes."""
+        self._remap(mmap.MAP_PRIVATE)
+
+    def make_shared(self) -> None:
+        """Drops this worker's private writes."""
+        self._remap(mmap.MAP_SHARED)
+
+    def _tensor(self, mapping: mmap.mmap, name: str) -> Tensor:
+        # A storage of its own for each tensor, or saving one would write the whole arena.
+        form = self.forms[name]
+        if form.numel == 0:
+            return form.empty()
+        flat = torch.frombuffer(mapping, dtype=form.dtype, count=form.numel, offset=self._offsets[name])
+        return flat.as_strided(form.shape, form.stride)
+
+    def _remap(self, visibility: int) -> None:
+        call = ctypes.CDLL(None, use_errno=True).mmap
+        call.restype = ctypes.c_void_p
+        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+        address = self.flat(torch.uint8).data_ptr()
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if call(address, self._file.size, access, visibility | _MAP_FIXED, self._file.descriptor, 0) != address:
+            reason = os.strerror(ctypes.get_errno())
+            raise RuntimeError(f"Hogwild could not map {self._file.size:,} bytes ({reason}). Free some memory.")

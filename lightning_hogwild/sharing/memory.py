@@ -1,0 +1,124 @@
+"""A nameless file that all workers of one machine map, and that the kernel frees when the last of them ends."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Gather = Callable[[Any], list[Any]]
+"""Takes one object from every worker and gives each the list, in rank order."""
+
+
+class MemoryFile:
+    """An open descriptor of the shared file."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.descriptor = descriptor
+        self.size = size
+        self.close = weakref.finalize(self, os.close, descriptor)
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, self.size)
+
+
+def share_memory(size: int, rank: int, gather: Gather) -> MemoryFile:
+    """Gives every worker the same ``size`` zeroed bytes. All workers call it, and all raise if one fails."""
+    size = max(size, mmap.PAGESIZE)
+    problems = []
+    for create in (_create_memfd, _create_file):
+        try:
+            return _hand_out(create, size, rank, gather)
+        except OSError as error:
+            problems.append(str(error))
+    raise RuntimeError(
+        f"Hogwild needs {size:,} bytes of shared memory and could not get them ({'; '.join(problems)}). "
+        "Free some memory, or set TMPDIR to a folder with that much room which all workers can reach."
+    )
+
+
+def _hand_out(create: Callable[[int], tuple[int, str]], size: int, rank: int, gather: Gather) -> MemoryFile:
+    def agree(problem: str | None) -> None:
+        if first := next(filter(None, gather(problem)), None):
+            raise OSError(first)
+
+    file, path, problem = None, "", None
+    if rank == 0:
+        try:
+            descriptor, path = create(size)
+            file = MemoryFile(descriptor, size)
+        except OSError as error:
+            problem = str(error)
+    try:
+        agree(problem)
+        path, identity = gather((path, file and _identity(file)))[0]
+        if file is None:
+            try:
+                file = MemoryFile(os.open(path, os.O_RDWR), size)
+                if _identity(file) != identity:  # The same path in another container.
+                    problem = f"rank {rank} sees another file at {path}"
+            except OSError as error:
+                problem = f"rank {rank}: {error}"
+        agree(problem)
+    finally:
+        if rank == 0 and path and not path.startswith("/proc/"):
+            os.unlink(path)
+    assert file is not None
+    return file
+
+
+def _identity(file: MemoryFile) -> tuple[int, int]:
+    status = os.fstat(file.descriptor)
+    return status.st_dev, status.st_ino
+
+
+def _create_memfd(size: int) -> tuple[int, str]:
+    """Memory that doesn't count against the size of /dev/shm, and that only this user can reach through /proc."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("this system has no memfd")
+    if size > (free := _free_memory()):  # Asking anyway would wake the out-of-memory killer.
+        raise OSError(f"{free:,} bytes of memory are free")
+    descriptor = os.memfd_create("lightning_hogwild")
+    try:
+        os.fchmod(descriptor, 0o600)
+        _reserve(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _create_file(size: int) -> tuple[int, str]:
+    disk = os.statvfs(tempfile.gettempdir())
+    if size > (free := disk.f_bavail * disk.f_frsize):
+        raise OSError(f"{free:,} bytes are free in {tempfile.gettempdir()}")
+    descriptor, path = tempfile.mkstemp(prefix="lightning_hogwild-")  # Mode 0600.
+    try:
+        _reserve(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        os.unlink(path)
+        raise
+    return descriptor, path
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Claims every page now: one that is missing later kills the process with SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+        return
+    zeros = bytes(1 << 20)
+    while size > 0:
+        size -= os.write(descriptor, zeros[:size])
+
+
+def _free_memory() -> int:
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    free = 1024 * (int(fields.get("MemAvailable:", fields["MemFree:"])) + int(fields.get("SwapFree:", 0)))
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()))
+    return free

@@ -1,0 +1,136 @@
+"""How the workers wait for each other and compare notes."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_hogwild.sharing.control import ControlBlock, Fault, Field
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE = 60.0
+"""Seconds after which a waiting worker says whom it waits for. It says so again whenever the wait has doubled."""
+
+
+class WorkerError(RuntimeError):
+    """Raised in the other workers when one fails."""
+
+    def __init__(self, fault: Fault | str) -> None:
+        super().__init__(fault if isinstance(fault, str) else f"Hogwild worker rank {fault.rank} {fault.cause}")
+
+
+class Team:
+    """The workers of one run, in the default process group.
+
+    A roll call ends when every worker has come to it. Workers wait for it on the control block, not in a collective:
+    a slow worker may take longer than the process group's time-out, and that is no fault.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group: Any = dist.group.WORLD
+        self.control = ControlBlock(self.rank, self.size, self.gather)
+        self._roll_call = 1
+        self._collectives_before = self.gather(self._count_collectives())
+
+    def gather(self, item: T) -> list[T]:
+        """Every worker's ``item``, in rank order."""
+        items: list[Any] = [None] * self.size
+        dist.all_gather_object(items, item)
+        return items
+
+    def check(self) -> None:
+        """Raises if a worker has failed."""
+        if self.control.alarm and (fault := self.control.first_fault()):
+            raise WorkerError(fault)
+
+    def call(self) -> None:
+        """Asks the others to come to the next roll call when their batch ends."""
+        self.control.call(self._roll_call)
+
+    @property
+    def called(self) -> bool:
+        return self.control.called == self._roll_call
+
+    def wait_for_others(self, give_up: Callable[[], object] = bool) -> bool:
+        """Waits until all other workers are at the next roll call, or until ``give_up()``, and says which it was."""
+        start, patience, pause = time.monotonic(), PATIENCE, 5e-5
+        while True:
+            self.check()
+            # Read in this order. Once the last worker has come, the others go on, and may leave or start a collective.
+            giving_up, left = give_up(), self.control.column(Field.LEFT)
+            arrived = self.control.column(Field.ARRIVED)
+            missing = [rank for rank in range(self.size) if rank != self.rank and arrived[rank] < self._roll_call]
+            if not missing:
+                return True
+            if giving_up:
+                return False
+            for rank in missing:
+                if left[rank]:
+                    self.check()
+                    raise WorkerError(Fault(rank, "has ended its run while others wait for it at a meeting point"))
+            if (waited := time.monotonic() - start) > patience:
+                names = ", ".join(f"rank {rank}" for rank in missing)
+                log.warning(
+                    f"Hogwild worker rank {self.rank} has waited {waited:.0f} s at a meeting point for {names}."
+                )
+                patience *= 2
+            time.sleep(pause)
+            pause = min(pause * 1.3, 2e-3 if waited < 1 else 1e-2)
+
+    def is_missing(self, rank: int) -> bool:
+        return self.control.column(Field.ARRIVED)[rank] < self._roll_call
+
+    def wait_for_all(self, give_up: Callable[[], object] = bool) -> bool:
+        """Comes to the next roll call and waits, or withdraws at ``give_up()``, and says which it was.
+
+        Withdrawing is safe only while some worker can't come without this one, as with :meth:`stuck_in_collective`.
+        """
+        self.control.set(Field.ARRIVED, self._roll_call)
+        if not self.wait_for_others(give_up):
+            self.control.set(Field.ARRIVED, self._roll_call - 1)
+            return False
+        self._roll_call += 1
+        return True
+
+    def roll_call(self, report: Callable[[], T], give_up: Callable[[], object] = bool) -> list[T] | None:
+        """Waits for all workers and returns their reports, or None if this one gave up and withdrew."""
+        if not self.wait_for_all(give_up):
+            return None
+        notes = self.gather((report(), self._count_collectives()))
+        self._collectives_before = [count for _, count in notes]
+        return [item for item, _ in notes]
+
+    def meet(self, item: T) -> list[T]:
+        """A roll call that nobody withdraws from."""
+        items = self.roll_call(lambda: item)
+        assert items is not None
+        return items
+
+    @property
+    def tickets_taken(self) -> int:
+        return self.control.tickets_taken
+
+    def take_ticket(self) -> int:
+        return self.control.take_ticket()
+
+    def show_collectives(self) -> None:
+        """Feeds :meth:`stuck_in_collective`. A second thread calls it, since a stuck worker can't."""
+        self.control.set(Field.COLLECTIVES, self._count_collectives())
+
+    def stuck_in_collective(self) -> list[int]:
+        """The workers that have entered a collective which this one hasn't."""
+        mine = self._count_collectives() - self._collectives_before[self.rank]
+        counts = zip(self.control.column(Field.COLLECTIVES), self._collectives_before, strict=True)
+        return [rank for rank, (now, before) in enumerate(counts) if now - before > mine]
+
+    def close(self) -> None:
+        self.control.close()
+        self._group = None
+
+    def _count_collectives(self) -> int:
+        return int(self._group._get_sequence_number_for_group())
