@@ -123,6 +123,7 @@ class LearningRateScalerMixin(_Base):
             self._warmup_start = trainer.global_step
         self._measured_epoch = self._announced_batch = None
         self._refresh(trainer)
+        self._measured_epoch = None  # A resumed run may reload its loader before the first batch.
         self._updates = updates = ScaledUpdates(lambda: trainer.optimizers, partial(self._factor, trainer))
         self._cleanup.callback(updates.close)
         for monitor in trainer.callbacks:  # type: ignore[attr-defined]

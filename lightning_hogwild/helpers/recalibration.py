@@ -66,7 +66,7 @@ def recalibrate_batchnorm(
     layers = {
         layer: name or type(layer).__name__
         for layer, name in batchnorm_layers(model).items()
-        if layer.running_mean is not None and (layer.training or not model.training)
+        if layer.track_running_stats and layer.running_mean is not None and (layer.training or not model.training)
     }
     if not layers:
         warnings.warn(
