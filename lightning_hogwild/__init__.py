@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import DDPStrategy as _DDPStrategy
 from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
 from lightning_hogwild import pytorch_lightning as pytorch_lightning  # Registers the strategy in that namespace too.
+from lightning_hogwild.glue.internals.namespaces import keep_first_logger as _keep_first_logger
 from lightning_hogwild.glue.strategy import HogwildMixin as _Hogwild
 from lightning_hogwild.helpers.batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
 from lightning_hogwild.helpers.batchnorm_plugin import SyncBatchNormPluginMixin as _SyncBatchNormPlugin
@@ -37,3 +38,4 @@ class SyncBatchNormPlugin(_SyncBatchNormPlugin, _LayerSync):
 
 
 HogwildStrategy.register_strategies(_StrategyRegistry)
+_keep_first_logger()

@@ -1,5 +1,8 @@
 """The same names for the ``pytorch_lightning`` namespace, whose classes are a separate tree."""
 
+# The mixins are typed against lightning.pytorch, so mypy sees two unrelated bases in each class here.
+# mypy: disable-error-code="misc"
+
 from pytorch_lightning.callbacks import Callback as _Callback
 from pytorch_lightning.plugins import LayerSync as _LayerSync
 from pytorch_lightning.strategies import DDPStrategy as _DDPStrategy

@@ -18,7 +18,7 @@ from lightning_hogwild.sharing.team import Team
 
 
 class _Report(NamedTuple):
-    """What a worker says at a roll call. The greatest is the leader's."""
+    """What a worker says at a roll call."""
 
     position: int
     unfinished: bool
@@ -175,7 +175,7 @@ class Pace:
                 reports = self._team.roll_call(self._report, self._while_waiting)
                 if reports is None:
                     return
-                leader = max(reports)
+                leader = max(reports, key=lambda r: (r.position, r.unfinished, r.global_step, r.withheld))
                 if any(r.stops for r in reports) or all(r.idle or r.position == leader.position for r in reports):
                     self._meet(leader, all(r.spent for r in reports))
                     return

@@ -6,7 +6,7 @@ import time
 from itertools import count
 from typing import Any
 
-from fsspec.core import url_to_fs
+from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from torch import Tensor
 
 from lightning_hogwild.sharing.model import SharedModel

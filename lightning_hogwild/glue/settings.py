@@ -43,7 +43,8 @@ def check_trainer_settings(strategy: Any, options: Options, *, syncs_batchnorm: 
         )
     if strategy.process_group_backend == "nccl" and len(set(devices)) < len(devices):
         raise ValueError(
-            "`process_group_backend='nccl'` can't serve several workers on one GPU. Pass `process_group_backend='gloo'`."
+            "`process_group_backend='nccl'` can't serve several workers on one GPU. "
+            "Pass `process_group_backend='gloo'`."
         )
     if strategy.num_nodes > 1:
         raise ValueError(f"Hogwild can't use `num_nodes={strategy.num_nodes}`. Pass `num_nodes=1`.")

@@ -163,7 +163,7 @@ class HogwildMixin(LaunchHooks):
     @override
     def setup_distributed(self) -> None:
         if self.world_size == 1 and not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
             self._owns_lone_group = True
         self._join_process_group()
         if self.world_size > 1:

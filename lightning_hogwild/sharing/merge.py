@@ -160,7 +160,8 @@ def _as_rows(tensor: Tensor) -> Tensor:
     height = tensor.shape[0] if tensor.dim() > 1 else 1
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    strides = tensor.stride()
+    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
     if height == 1:
         return tensor.permute(in_memory_order).view(1, -1)
     try:

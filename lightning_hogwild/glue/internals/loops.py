@@ -10,7 +10,9 @@ from lightning_hogwild.glue.internals.patching import replaced, subclassed
 from lightning_hogwild.glue.internals.results import level_epoch_values
 
 if TYPE_CHECKING:
-    from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
+    from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+    from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
     from lightning_hogwild.glue.pace import Pace
 else:

@@ -1,0 +1,193 @@
+"""Bad settings are refused before any worker starts, and the machine's limits are respected."""
+
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.accelerators import CPUAccelerator
+
+from lightning_hogwild import HogwildStrategy, SyncBatchNormPlugin
+from lightning_hogwild.glue import threads
+from lightning_hogwild.sharing import memory
+from tests.processes import run_forked
+from tests.support import Tallying, error_of_fit, fit, hogwild, indices, trainer
+
+
+def pretending(kind):
+    class Pretend(CPUAccelerator):
+        @staticmethod
+        def get_parallel_devices(devices):
+            return [torch.device(kind, index) for index in range(devices)]
+
+    return Pretend()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sync_every": 0}, "`sync_every=0`.*`sync_every=1`"),
+        ({"sync_every": 1.5}, "`sync_every=1.5`"),
+        ({"merge": "max"}, "`merge='max'`.*'auto', 'mean', 'sum'"),
+        ({"workers_per_device": 0}, "`workers_per_device=0`"),
+        ({"local_copy": "yes"}, "`local_copy='yes'`.*True, False"),
+        ({"share_optimizer_state": 1}, "`share_optimizer_state=1`"),
+        ({"balance": None}, "`balance=None`"),
+        ({"start_method": "thread"}, "`start_method='thread'`.*'popen'"),
+    ],
+)
+def test_a_bad_option_is_named_with_what_to_type(options, message):
+    with pytest.raises(ValueError, match=message):
+        HogwildStrategy(**options)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"local_copy": False}, {"accelerator": pretending("cuda")}, "`local_copy=False`.*`local_copy=None`"),
+        ({}, {"accelerator": pretending("mps")}, "'mps'.*`accelerator='cpu'`"),
+        ({}, {"sync_batchnorm": True}, "`sync_batchnorm=True`.*recalibrate_batchnorm"),
+        ({}, {"plugins": [SyncBatchNormPlugin()]}, "SyncBatchNormPlugin.*recalibrate_batchnorm"),
+        (
+            {"workers_per_device": 2, "process_group_backend": "nccl"},
+            {"accelerator": pretending("cuda")},
+            "'nccl'.*'gloo'",
+        ),
+    ],
+)
+def test_a_trainer_that_cannot_work_is_refused_when_it_is_built(options, settings, message):
+    with pytest.raises(ValueError, match=message):
+        trainer(hogwild(**options), **settings)
+
+
+def test_a_lone_worker_gets_a_hint():
+    with pytest.warns(UserWarning, match="one worker.*devices=4"):
+        trainer("hogwild", devices="auto")
+
+
+def test_each_device_gets_its_workers():
+    strategy = trainer(hogwild(workers_per_device=2), accelerator=pretending("cuda")).strategy
+    assert [device.index for device in strategy.parallel_devices] == [0, 0, 1, 1]
+    assert strategy.world_size == 4
+
+
+def test_without_posix_the_helpers_import_and_the_strategy_explains():
+    script = """
+import sys, lightning, pytorch_lightning, pytest
+sys.modules["fcntl"] = None
+import lightning_hogwild
+lightning_hogwild.LearningRateScaler(32)
+sys.platform = "win32"
+with pytest.raises(RuntimeError, match="Windows.*WSL"):
+    lightning_hogwild.HogwildStrategy()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[1])
+
+
+@pytest.mark.oldest
+def test_a_lightning_that_lacks_a_private_name_is_told_apart():
+    def run():
+        fitter = trainer()
+        del fitter.fit_loop.epoch_loop._batches_that_stepped
+        with pytest.raises(RuntimeError, match=r"_batches_that_stepped.*lightning 2\.\d.*pip install"):
+            fitter.fit(Tallying(), indices(8))
+
+    run_forked(run)
+
+
+class Mapping(Tallying):
+    """Notes the mode and the path of each shared file that the worker has open."""
+
+    def before_step(self, batch, batch_idx):
+        for link in Path("/proc/self/fd").iterdir():
+            if link.exists() and "lightning_hogwild" in os.readlink(link):
+                self.notes.append((stat.S_IMODE(link.stat().st_mode), os.readlink(link)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+class TestSharedMemory:
+    def test_it_has_no_name_and_belongs_to_this_user_alone(self):
+        notes = fit(Mapping(), indices(2))[1].notes
+        assert set(notes) == {(0o600, "/memfd:lightning_hogwild (deleted)")}
+
+    def test_without_memfd_it_is_an_unlinked_private_file(self, monkeypatch, tmp_path):
+        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.delattr(os, "posix_fallocate")
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+        _, second = fit(Mapping(8), indices(8))
+        assert second.counts == [1] * 8
+        assert {(mode, path.endswith("(deleted)")) for mode, path in second.notes} == {(0o600, True)}
+        assert all(path.startswith(str(tmp_path)) for _, path in second.notes)
+
+    def test_a_200_mb_model_trains_without_taking_room_in_dev_shm(self):
+        class Large(Tallying):
+            def setup(self, stage):
+                self.ballast = torch.nn.Embedding(50_000, 1000, sparse=True, _weight=torch.zeros(50_000, 1000))
+
+            def before_step(self, batch, batch_idx):
+                maps = Path("/proc/self/maps").read_text().splitlines()
+                spans = [line.split()[0] for line in maps if "/dev/shm" in line]
+                self.notes.append(sum(int(end, 16) - int(start, 16) for start, end in (s.split("-") for s in spans)))
+
+            def on_train_end(self):
+                del self.ballast
+
+        first, _ = fit(Large(8), indices(8))
+        assert first.counts == [1] * 8
+        assert max(first.notes) < 1e6
+
+    def test_too_little_of_it_is_an_error_with_the_bytes_needed(self, monkeypatch):
+        def reserve(descriptor, size):
+            if size > 100_000:
+                raise OSError("No space left on device")
+            os.ftruncate(descriptor, size)
+
+        monkeypatch.setattr(memory, "_reserve", reserve)
+        assert "needs 4,000,000 bytes" in error_of_fit(Tallying(1_000_000), indices(8))
+
+
+class TestThreads:
+    class Reporting(Tallying):
+        def on_train_end(self):
+            self.table.weight.data.fill_(torch.get_num_threads())
+
+    @pytest.fixture(autouse=True)
+    def _eight_cores(self, monkeypatch, tmp_path):
+        monkeypatch.setattr(os, "cpu_count", lambda: 8)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+        monkeypatch.setattr(threads, "_THREADS_AT_IMPORT", 8)
+        monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+
+    def threads_of_workers(self, before=8):
+        def run():
+            torch.set_num_threads(before)
+            module = self.Reporting()
+            trainer().fit(module, indices(2))
+            assert torch.get_num_threads() == before
+            return module.counts[0].item()
+
+        return run_forked(run)[0]
+
+    def test_the_cores_are_divided(self):
+        assert self.threads_of_workers() == 4
+
+    def test_affinity_counts(self, monkeypatch):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+        assert self.threads_of_workers() == 1
+
+    def test_a_containers_quota_counts(self, tmp_path):
+        (tmp_path / "cpu.max").write_text("400000 100000\n")
+        assert self.threads_of_workers() == 2
+
+    def test_the_users_call_wins(self):
+        assert self.threads_of_workers(before=5) == 5
+
+    def test_the_users_variable_wins(self, monkeypatch):
+        monkeypatch.setenv("OMP_NUM_THREADS", "8")
+        assert self.threads_of_workers() == 8

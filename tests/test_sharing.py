@@ -1,0 +1,293 @@
+"""Every kind of parameter and buffer reaches the shared model, or the run says why not."""
+
+import random
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
+
+from tests.processes import FORK, run_forked
+from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, trainer, turns
+
+MODES = pytest.mark.parametrize("local_copy", [False, True], ids=["aliased", "local copies"])
+
+
+class Pushing(L.LightningModule):
+    """Each step adds 1 to every element of every parameter. Workers take turns, so that no write is lost."""
+
+    def __init__(self, **layers):
+        super().__init__()
+        self.notes = []
+        self.turn = turns()
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def on_train_start(self):
+        with torch.no_grad():
+            for parameter in self.parameters():
+                parameter.zero_()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.turn.acquire()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.turn.release()
+
+    def training_step(self, batch, batch_idx):
+        return -sum(parameter.sum().float() for parameter in self.parameters())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def summing(local_copy):
+    """Local copies exchange once, at the end, and the second worker does so after the first."""
+    return hogwild(local_copy=local_copy, merge="sum", sync_every=1000)
+
+
+class InOrder(L.Callback):
+    """Holds rank 1's last batch until rank 0 waits at the meeting point."""
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if trainer.global_rank == 1 and trainer.is_last_batch:
+            module.turn.release()
+            trainer.strategy._worker.team.wait_for_others()
+            module.turn.acquire()
+
+
+def push(module, local_copy, **settings):
+    outcomes = fit(module, indices(8), strategy=summing(local_copy), callbacks=[InOrder()], **settings)
+    assert_level(outcomes)
+    for name, value in outcomes[0].weights.items():
+        assert (value == 8).all(), f"{name} is {value}"
+    return outcomes
+
+
+@pytest.mark.parametrize("merge", ["auto", "sum"])
+def test_a_period_that_does_not_divide_the_epoch_loses_no_update(merge):
+    class OwnRow(Tallying):
+        def training_step(self, batch, batch_idx):
+            return -self.dense[self.global_rank].sum()
+
+    module = OwnRow(1)
+    module.dense = nn.Parameter(torch.zeros(3, 5))
+    strategy = hogwild(local_copy=True, sync_every=4, merge=merge)
+    outcomes = fit(module, indices(33), strategy=strategy, devices=3, max_epochs=2)
+    assert (outcomes[0].weights["dense"] == 22).all()
+
+
+def test_a_steady_update_that_all_workers_make_adds_up():
+    class Decaying(Tallying):
+        def training_step(self, batch, batch_idx):
+            return -1e-3 * self.dense.sum()
+
+    module = Decaying(1)
+    module.dense = nn.Parameter(torch.zeros(1, 8))
+    (first, *_) = fit(module, indices(8000), strategy=hogwild(local_copy=True), devices=4)
+    assert 0.9 * 8 < first.weights["dense"].min() <= first.weights["dense"].max() < 1.1 * 8
+
+
+@pytest.mark.parametrize("move", [lambda m: m.double().float(), lambda m: setattr(m.weight, "data", m.weight.data + 0)])
+class TestAHookThatMovesAParameter:
+    @MODES
+    def test_between_epochs_it_is_tied_again(self, move, local_copy):
+        class Moving(Pushing):
+            def on_train_epoch_start(self):
+                move(self.layer)
+
+        push(Moving(layer=nn.Linear(2, 2)), local_copy)
+
+    def test_inside_a_step_a_local_copy_follows_and_an_alias_is_named(self, move):
+        class Moving(Pushing):
+            def on_train_batch_start(self, batch, batch_idx):
+                super().on_train_batch_start(batch, batch_idx)
+                move(self.layer)
+
+        push(Moving(layer=nn.Linear(2, 2)), local_copy=True)
+        assert "'layer.weight' was moved" in error_of_fit(Moving(layer=nn.Linear(2, 2)), indices(8))
+
+
+@MODES
+def test_tied_weights_stay_one_tensor_and_change_once(local_copy):
+    class Tied(Pushing):
+        def on_fit_end(self):
+            assert self.first.weight is self.second.weight
+
+    module = Tied(first=nn.Linear(3, 3), second=nn.Linear(3, 3))
+    module.second.weight = module.first.weight
+    push(module, local_copy)
+
+
+@MODES
+def test_layers_built_in_setup_and_configure_model_are_shared(local_copy):
+    class Late(Pushing):
+        def setup(self, stage):
+            self.early = nn.Linear(2, 2)
+
+        def configure_model(self):
+            self.late = nn.Linear(2, 2)
+
+    assert len(push(Late(), local_copy)[0].weights) == 4
+
+
+def test_a_lazy_layer_is_named_with_the_remedy():
+    module = Tallying()
+    module.head = nn.LazyLinear(2)
+    message = error_of_fit(module, indices(8))
+    assert "'head.weight'" in message
+    assert "forward pass" in message
+
+
+@MODES
+def test_gradients_from_before_fit_stay_private(local_copy):
+    class Marking(Pushing):
+        def on_before_optimizer_step(self, optimizer):
+            self.notes.append(self.layer.weight.grad.is_shared())
+
+    module = Marking(layer=nn.Linear(2, 2))
+    module.layer(torch.ones(2)).sum().backward()
+    module.share_memory()
+    assert not any(push(module, local_copy)[1].notes)
+
+
+@pytest.mark.parametrize(("workers", "local_copy"), [(2, None), (3, None), (2, True)])
+def test_sparse_tables_and_a_dense_head_leave_untouched_rows_alone(workers, local_copy):
+    class Mixed(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Embedding(50, 4, sparse=True), nn.Embedding(50, 4, sparse=True)
+            self.head = nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return self.head(self.used(batch)).square().mean()
+
+        def on_before_optimizer_step(self, optimizer):
+            assert self.used.weight.grad.is_sparse
+
+        def configure_optimizers(self):
+            return torch.optim.Adagrad(self.parameters(), lr=0.1)
+
+    module = Mixed()
+    after = fit(module, indices(24, 2), strategy=hogwild(local_copy=local_copy), devices=workers)[0].weights
+    assert (after["used.weight"] != module.used.weight).any(1).tolist() == [True] * 24 + [False] * 26
+    assert torch.equal(after["unused.weight"], module.unused.weight)
+    assert not torch.equal(after["head.weight"], module.head.weight)
+
+
+@MODES
+def test_an_lstm_that_flattens_its_parameters_is_updated(local_copy):
+    class Recurrent(Pushing):
+        def training_step(self, batch, batch_idx):
+            self.lstm.flatten_parameters()
+            return super().training_step(batch, batch_idx) + 0 * self.lstm(torch.ones(2, 3))[0].sum()
+
+    push(Recurrent(lstm=nn.LSTM(3, 3)), local_copy)
+
+
+@MODES
+def test_odd_parameters_keep_their_type_and_layout_and_train(local_copy):
+    def describe(module):
+        return [(p.dtype, p.shape, p.stride()) for p in module.parameters()]
+
+    class Checking(Pushing):
+        def training_step(self, batch, batch_idx):
+            assert describe(self) == expected
+            return super().training_step(batch, batch_idx)
+
+        def on_fit_end(self):
+            assert describe(self) == expected
+
+    module = Checking(
+        brain=nn.Linear(3, 2).bfloat16(),
+        wide=nn.Linear(3, 2).double(),
+        last=nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last),
+        scalar=nn.Parameter(torch.tensor(0.0)),
+        empty=nn.Parameter(torch.zeros(0, 3)),
+    )
+    expected = describe(module)
+    push(module, local_copy)
+
+
+@MODES
+def test_batchnorm_statistics_are_mixed_and_never_summed(local_copy):
+    class Normalising(Tallying):
+        def before_step(self, batch, batch_idx):
+            self.norm(torch.tensor([[4.9], [5.1]]))
+
+    module = Normalising()
+    module.norm = nn.BatchNorm1d(1, momentum=0.9)
+    outcomes = fit(module, indices(64), strategy=hogwild(local_copy=local_copy, sync_every=3), devices=4)
+    assert_level(outcomes)
+    weights = outcomes[0].weights
+    assert weights["norm.running_mean"].item() == pytest.approx(5, abs=0.01)
+    assert weights["norm.running_var"].item() == pytest.approx(0.02, abs=0.002)
+    assert 1 <= weights["norm.num_batches_tracked"] <= 64
+
+
+def test_a_table_is_one_piece_of_memory_for_all_workers():
+    written = FORK.Event()
+
+    class Peeking(Tallying):
+        def before_step(self, batch, batch_idx):
+            if self.global_rank == 0:
+                self.table.weight.data[60] = 7
+                written.set()
+            elif written.wait(30):
+                self.notes.append(self.counts[60].item())  # With no exchange in between.
+
+    assert [outcome.notes for outcome in fit(Peeking(), indices(4), devices=4)] == [[], [7], [7], [7]]
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return index, torch.rand(()).item()
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("custom_sampler", "loader_workers"), [(False, 0), (True, 0), (False, 1)])
+def test_seeded_workers_draw_different_noise_but_agree_on_splits_and_shards(custom_sampler, loader_workers):
+    class Drawing(Tallying):
+        def setup(self, stage):
+            self.part, _ = random_split(Noisy(), [32, 8])
+
+        def train_dataloader(self):
+            sampler = SubsetRandomSampler(range(32)) if custom_sampler else None
+            return DataLoader(self.part, sampler=sampler, num_workers=loader_workers)
+
+        def training_step(self, batch, batch_idx):
+            torch.rand(1 + self.global_rank)  # Using the streams unequally must not upset the next epoch's shards.
+            self.notes += [torch.rand(()).item(), np.random.rand(), random.random()]
+            if batch_idx:
+                self.notes.append(batch[1].item())
+            return super().training_step(batch[0], batch_idx)
+
+    def run():
+        L.seed_everything(3)
+        return fit(Drawing(40), max_epochs=2)
+
+    ((first, second),) = run_forked(run)
+    assert not set(first.notes) & set(second.notes)
+    assert sorted(first.counts) == [0] * 8 + [2] * 32
+
+
+@MODES
+def test_the_module_is_ordinary_after_fit(local_copy):
+    class Checking(Tallying):
+        def on_fit_end(self):
+            self.table.weight.data.fill_(self.global_rank)
+            self.trainer.strategy.barrier()
+            assert (self.counts == self.global_rank).all()
+            assert self.table.weight.untyped_storage().resizable()
+
+    def run():
+        module, fitter = Checking(), trainer(hogwild(local_copy=local_copy))
+        fitter.fit(module, indices(8))
+        return module.counts.sum().item()
+
+    assert run_forked(run) == [0]
