@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_hogwild.glue.collectives import Collectives
+from lightning_hogwild.glue.internals.callbacks import write_spiking_batches
 from lightning_hogwild.glue.internals.launching import on_sigterm, suspend_observers
 from lightning_hogwild.glue.internals.loops import paced_training, uneven_evaluation
 from lightning_hogwild.glue.internals.results import metrics_gathered_by
@@ -30,7 +31,7 @@ class Worker:
     def __init__(self, trainer: Any, options: Options, *, balance: bool, children: list[Any]) -> None:
         self._trainer, self._options, self._children = trainer, options, children
         self._failed = False
-        self.team = team = Team()
+        self.team = team = Team(trainer.node_rank)
         self.collectives = Collectives(team)
         self.model: SharedModel | None = None
         self.pace = Pace(trainer, team, self.collectives, balance)
@@ -66,12 +67,14 @@ class Worker:
 
     def fail(self, error: BaseException) -> BaseException:
         """Stops the others, keeps what can be kept, and returns the error to raise."""
+        with suppress(OSError):  # Before the others hear of the fault, since a launcher may then end this process.
+            write_spiking_batches(self._trainer, error)
         error = self._supervisor.record(error)
         apart, self.collectives.apart, self._failed = self.collectives.apart, True, True
         if self.model is not None:
             if apart:
                 with suppress(Exception):  # This may be the very thing that failed.
-                    self.model.exchange()
+                    self.model.flush()
             if self.team.rank == 0:
                 try:
                     rescue(self._trainer, self.team, self.model, apart=apart)

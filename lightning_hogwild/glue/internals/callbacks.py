@@ -1,6 +1,8 @@
 """Lightning's callbacks whose state drifts apart while the workers train."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,15 @@ def of_kind(trainer: Any, *class_names: str) -> list[Any]:
 
 def saves_scores_in_steps(trainer: Any) -> bool:
     return any(saver.monitor and not saver.every_n_epochs for saver in of_kind(trainer, "ModelCheckpoint"))
+
+
+def write_spiking_batches(trainer: Any, error: BaseException) -> None:
+    """``SpikeDetection`` leaves its file to rank 0, which doesn't hear of another worker's spike inside a step."""
+    if type(error).__name__ == "TrainingSpikeException" and not trainer.is_global_zero:
+        for detector in of_kind(trainer, "SpikeDetection"):
+            path = Path(detector.exclude_batches_path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(detector.bad_batches, indent=4))
 
 
 def level_callbacks(trainer: Any, gather: Callable[[Any], list[Any]]) -> None:
