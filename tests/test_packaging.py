@@ -1,0 +1,58 @@
+"""The package works as pip installs it, away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.scripts import ROOT, SESSION, python
+
+# The environment's own setuptools builds it, so that no index is asked.
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+
+def run(*command, folder):
+    ended = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr
+
+
+def pip(verb, *arguments, folder):
+    run(sys.executable, "-m", "pip", "--disable-pip-version-check", verb, *OFFLINE, *arguments, folder=folder)
+
+
+def wheel_of(source):
+    pip("wheel", "--wheel-dir", "dist", ".", folder=source)
+    [wheel] = (source / "dist").glob("*-py3-none-any.whl")
+    return wheel
+
+
+def git_url_of(source):
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "--no-verify", "-m", "Copy"]):
+        run("git", *arguments, folder=source)
+    return f"git+{source.as_uri()}"
+
+
+def sources_in(folder):
+    return {path.relative_to(folder) for path in (folder / "lightning_hogwild").rglob("*.py")}
+
+
+@pytest.mark.parametrize("origin", [wheel_of, git_url_of], ids=["wheel", "git URL"])
+def test_an_installed_copy_is_whole_and_trains(origin, tmp_path):
+    source, target, project = (tmp_path / name for name in ("source", "target", "project"))
+    for name in ("lightning_hogwild", "tests", "examples", "benchmarks"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip("install", "--target", target, origin(source), folder=tmp_path)
+
+    assert [path.name for path in target.iterdir() if path.suffix != ".dist-info"] == ["lightning_hogwild"]
+    assert sources_in(target) == sources_in(source)
+    assert (target / "lightning_hogwild" / "py.typed").exists()
+    project.mkdir()
+    script = shutil.copy(SESSION, project)
+    [report] = python(script, "lightning.pytorch", "hogwild_fork", "fit", folder=project, package=target)
+    assert Path(report["package"]).is_relative_to(target)
+    assert report["seen"] == [[2] * 8]
