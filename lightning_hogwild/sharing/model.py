@@ -65,7 +65,8 @@ class SharedModel:
         """Checks the ties, and exchanges if the optimizer has stepped often enough. Never waits."""
         for alias in self._aliases:
             place, tensor = alias.place, alias.tensor
-            if tensor.data_ptr() != alias.address or place.store.get(place.key) is not tensor:
+            untied = tensor.data_ptr() != alias.address or place.store.get(place.key) is not tensor
+            if untied and not alias.retie():
                 raise_untied(place, tensor)
         exchanger = self._exchanger
         if stepped:

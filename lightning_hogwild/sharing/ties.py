@@ -18,9 +18,21 @@ class Alias:
     def __init__(self, place: Place, arena: Arena) -> None:
         self.place = place
         self.tensor = place.tensor
-        window = arena.window(place.name)
+        self._form = arena.forms[place.name]
+        self._window = window = arena.window(place.name)
         place.point_at(window)
         self.address = window.data_ptr()
+
+    def retie(self) -> bool:
+        """Takes in a frozen parameter's new values, as from an average's ``p.data = ...``, and says whether it could.
+
+        Not a trained one's: writing its values back would erase the updates that the others have made meanwhile.
+        """
+        tensor = self.tensor
+        if tensor.requires_grad or self.place.store.get(self.place.key) is not tensor or not self._form.fits(tensor):
+            return False
+        self.place.point_at(self._window.copy_(tensor.detach()))
+        return True
 
     def release(self) -> None:
         """Gives the parameter memory of its own again."""
