@@ -1,3 +1,4 @@
+import lightning
 import pytest
 import torch
 import torch._dynamo  # The first optimizer imports this, which would cost each forked worker seconds.
@@ -12,3 +13,9 @@ def pytest_runtest_setup(item):
 def _one_thread():
     """Tests fork from this process, and OpenMP's threads don't survive a fork."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def has_clock_validation():
+    """Whether `val_check_interval` takes a time."""
+    return tuple(map(int, lightning.__version__.split(".")[:2])) >= (2, 6)

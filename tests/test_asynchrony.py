@@ -83,7 +83,7 @@ def test_each_worker_sees_the_others_rows_change_and_the_caller_gets_both(local_
             if batch_idx == 4:
                 wait_for(lambda: min(steps) >= 4)
             if batch_idx == 7:
-                assert len(set(self.counts.nonzero().flatten().tolist()) - set(self.notes)) >= 4
+                assert len(set(self.counts.clone().nonzero().flatten().tolist()) - set(self.notes)) >= 4
 
     def run():
         module = Watching(16)

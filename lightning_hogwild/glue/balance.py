@@ -73,7 +73,7 @@ class Claims:
         self._team, self._end, self._accumulation = team, end, accumulation
         self._sampler: ClaimedIndices = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         own = [batch for batch, _ in zip(self._sampler.own, range(end), strict=False)]
-        self._first_ticket = team.tickets_taken
+        self._first_ticket = team.tickets.taken
         sizes, self._shards = zip(*team.gather((len(loader.dataset), own)), strict=True)
         if len(set(sizes)) > 1 or (distributed_sampler_of(loader) is None and _overlap(self._shards)):
             _refuse("workers that have datasets of their own, or samplers that don't divide one dataset among them")
@@ -119,7 +119,7 @@ class Claims:
 
     def _claim(self) -> bool:
         self._open = self._open and not self._would_finish_last()
-        if not self._open or (ticket := self._team.take_ticket() - self._first_ticket) >= len(self._plan):
+        if not self._open or (ticket := self._team.tickets.take() - self._first_ticket) >= len(self._plan):
             self._open = False
             return False
         at, rank = self._plan[ticket]
@@ -131,7 +131,7 @@ class Claims:
 
     def _would_finish_last(self) -> bool:
         """Whether a slow worker should leave the rest to the others, given the jobs that it holds for prefetching."""
-        taken, workers, held = self._team.tickets_taken - self._first_ticket, self._team.size, len(self._jobs)
+        taken, workers, held = self._team.tickets.taken - self._first_ticket, self._team.size, len(self._jobs)
         if not held or self._claimed >= _SLOW * taken / workers:
             return False
         share = max(self._claimed - held, 1) / max(taken - held * workers, 1)

@@ -103,13 +103,13 @@ class Pace:
         If the others are bound to stop here anyway, or the checkpoint goes with a score, it waits until they have.
         """
         team, position = self._team, self.steps.position
+        whole = False
         if self.steps.may_stop or saves_scores_in_steps(self._trainer):
             team.call()
-            team.wait_for_others(team.stuck_in_collective)
+            whole = team.wait_for_others(team.stuck_in_collective)
         elif self._must_wait() or (not self._claims and self._fetcher.done):
-            team.wait_for_others(lambda: team.stuck_in_collective() or self._furthest() > position)
-        self.model.exchange()
-        self.model.pull_optimizer_state()
+            whole = team.wait_for_others(lambda: team.stuck_in_collective() or self._furthest() > position)
+        self.model.take_snapshot(whole=whole)
 
     def close(self) -> None:
         self._noise.use_common()
@@ -166,7 +166,7 @@ class Pace:
 
     def _attend(self) -> None:
         """Comes to roll calls until the workers meet, or this one has more to train first."""
-        self.model.exchange()
+        self.model.flush()
         start = time.perf_counter()
         try:
             while True:

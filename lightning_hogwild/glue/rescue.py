@@ -27,7 +27,6 @@ def rescue(trainer: Any, team: Team, model: SharedModel, *, apart: bool) -> None
         while team.control.others_present() and time.monotonic() < deadline:
             time.sleep(0.02)
         model.pull()
-        model.pull_optimizer_state()
     if model.is_spoilt():
         log.error("Hogwild saved no rescue checkpoint, because the shared model holds NaN.")
         return

@@ -46,8 +46,6 @@ def check_trainer_settings(strategy: Any, options: Options, *, syncs_batchnorm: 
             "`process_group_backend='nccl'` can't serve several workers on one GPU. "
             "Pass `process_group_backend='gloo'`."
         )
-    if strategy.num_nodes > 1:
-        raise ValueError(f"Hogwild can't use `num_nodes={strategy.num_nodes}`. Pass `num_nodes=1`.")
     if strategy.world_size == 1:
         warnings.warn(
             "Hogwild has one worker, so this is plain single-device training. For more, pass `Trainer(devices=4)` "

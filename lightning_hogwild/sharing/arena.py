@@ -60,6 +60,9 @@ class Arena:
     def shared(self, name: str) -> Tensor:
         return self._tensor(self._shared, name)
 
+    def shared_bytes(self) -> Tensor:
+        return torch.frombuffer(self._shared, dtype=torch.uint8)
+
     def window(self, name: str) -> Tensor:
         return self._tensor(self._window, name)
 

@@ -1,8 +1,8 @@
 """The control block: a few shared words through which workers see each other without waiting."""
 
 import contextlib
-import os
 import time
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,15 +13,14 @@ with contextlib.suppress(ImportError):  # Windows has no fcntl, and the package 
 
 
 class Field(IntEnum):
-    """The words of a worker's row. Only that worker writes them, unless it has died."""
+    """The words of a worker's row. Only that worker writes them, unless it has died or is on another node."""
 
-    PID = 0
-    ARRIVED = 1  # The number of the last roll call that it came to.
-    POSITION = 2  # Batches that it has finished or passed.
-    MERGED = 3  # Optimizer steps that it has brought to the shared model.
-    COLLECTIVES = 4  # Collectives that it has entered.
-    LEFT = 5  # Whether it is done with the shared model.
-    FAILED_AT = 6
+    ARRIVED = 0  # The number of the last roll call that it came to.
+    POSITION = 1  # Batches that it has finished or passed.
+    MERGED = 2  # Optimizer steps that it has brought to the shared model.
+    COLLECTIVES = 3  # Collectives that it has entered.
+    LEFT = 4  # Whether it is done with the shared model.
+    FAILED_AT = 5
 
 
 class Fault(NamedTuple):
@@ -37,20 +36,25 @@ _CAUSE_BYTES = 2048
 class ControlBlock:
     """One row of words for each worker, and a lock on one byte that shows the worker to be alive."""
 
-    def __init__(self, rank: int, workers: int, gather: Gather) -> None:
+    def __init__(self, rank: int, workers: int, members: Sequence[int], gather: Gather) -> None:
+        """``members`` are the ranks on this node, and ``gather`` reaches those. The others' rows are mirrored."""
         self.rank, self.workers = rank, workers
+        self._neighbours = [member for member in members if member != rank]
         self._common = workers * _ROW
         self._causes = (workers + 1) * _ROW * 8
         # Closing any descriptor of a file drops the process's locks on it, so the block has a file to itself.
-        self._file = share_memory(self._causes + workers * _CAUSE_BYTES, rank, gather)
+        self._file = share_memory(self._causes + workers * _CAUSE_BYTES, members.index(rank), gather)
         self._bytes = self._file.map()
         self._words = memoryview(self._bytes).cast("q")
-        self.set(Field.PID, os.getpid())
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, rank)
         gather(None)  # A worker that doesn't hold its lock yet would look dead.
 
     def set(self, field: Field, value: int) -> None:
         self._words[self.rank * _ROW + field] = value
+
+    def mirror(self, rank: int, field: Field, value: int) -> None:
+        """Sets a word of a worker on another node."""
+        self._words[rank * _ROW + field] = value
 
     def column(self, field: Field) -> list[int]:
         """The field of every worker, in rank order."""
@@ -65,14 +69,14 @@ class ControlBlock:
         self._words[self._common + _CALLED] = roll_call
 
     @property
-    def tickets_taken(self) -> int:
+    def taken(self) -> int:
         return self._words[self._common + _TICKETS]
 
-    def take_ticket(self) -> int:
+    def take(self) -> int:
         """The next number of a sequence that all workers draw from. The lock is held for microseconds."""
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, self.workers)
         try:
-            ticket = self.tickets_taken
+            ticket = self.taken
             self._words[self._common + _TICKETS] = ticket + 1
         finally:
             fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, self.workers)
@@ -102,16 +106,15 @@ class ControlBlock:
 
     def dead(self) -> list[int]:
         """The workers that ended without leaving. The kernel drops a process's lock however it dies."""
-        unlocked = [rank for rank in range(self.workers) if rank != self.rank and self._is_unlocked(rank)]
+        unlocked = [rank for rank in self._neighbours if self._is_unlocked(rank)]
         left = self.column(Field.LEFT)  # Read after the locks, since a worker leaves before it unlocks.
         return [rank for rank in unlocked if not left[rank]]
 
     def others_present(self) -> bool:
         """Whether any other worker may still write to the shared model."""
-        return not all(self._is_unlocked(rank) for rank in range(self.workers) if rank != self.rank)
+        return not all(map(self._is_unlocked, self._neighbours))
 
     def close(self) -> None:
-        self.set(Field.LEFT, 1)
         self._words.release()
         self._bytes.close()
         self._file.close()

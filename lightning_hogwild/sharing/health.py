@@ -9,6 +9,8 @@ from torch import Tensor
 from lightning_hogwild.sharing.arena import Arena
 from lightning_hogwild.sharing.ties import Alias
 
+NAN_REMEDY = "Check the data and the loss, lower the learning rate, or clip gradients."
+
 _SAMPLES = 16
 
 

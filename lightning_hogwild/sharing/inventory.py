@@ -28,6 +28,11 @@ class Place:
         tensor: Tensor = self.store[self.key]
         return tensor
 
+    @property
+    def is_trainable(self) -> bool:
+        """Whether it could have gradients, whatever ``requires_grad`` says at this moment."""
+        return self.is_parameter and (self.tensor.is_floating_point() or self.tensor.is_complex())
+
     def point_at(self, memory: Tensor) -> None:
         """Moves the tensor to ``memory``, which has its dense layout. Whoever holds the tensor object follows."""
         self.tensor.data = memory

@@ -6,7 +6,8 @@ pulls. ``sum`` has ``w = 1`` and ``mean`` has ``w = 1 / workers``. ``auto`` choo
     u = shared - base - n * drift       # the others' n steps since then, less their steady part
     w = clamp(1 - overlap * <d, u> / <d, d>, -1, 3)
 
-So it holds back what the others have just done too, and lets steady progress add up.
+So it holds back what the others have just done too, and lets steady progress add up. A row that no other worker has
+changed arrives whole.
 """
 
 from collections.abc import Iterator
@@ -16,45 +17,22 @@ import torch
 from torch import Tensor
 
 RULES = ("auto", "mean", "sum")
+OVERLAP = 0.7
+MEMORY = 0.97
+"""What the drift keeps of its past at each of this worker's steps."""
 
 _BLOCK = 1 << 15  # Elements merged at a time: the blocks of all arrays fit a core's cache together.
-_MEMORY = 0.97  # What the drift keeps of its past at each of this worker's steps.
-_OVERLAP = 0.7
+_ONE = torch.ones((), dtype=torch.float32)
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class NotFiniteError(ArithmeticError):
     """A change holds NaN or infinity. None of those values was written."""
 
 
-class Rule:
-    """A worker's merge rule, with what all its tensors have in common in one exchange."""
+class Block(NamedTuple):
+    """Some rows of a tensor, and work arrays of that shape."""
 
-    def __init__(self, name: str, workers: int, period: int) -> None:
-        self.adaptive = name == "auto"
-        self.weight = 1 / workers if name == "mean" else 1.0
-        self.others_steps = 0
-        self.gain = 0.0
-        self._mass = float((workers - 1) * period)
-        self._scratch: dict[torch.dtype, Tensor] = {}
-
-    def begin(self, own_steps: int, others_steps: int) -> None:
-        """Starts an exchange, given the steps that each side took since the last pull.
-
-        The drift is a moving average for one step of the others, so that it holds when workers run at uneven speeds.
-        """
-        self.others_steps = others_steps
-        self._mass = self._mass * _MEMORY**own_steps + others_steps
-        self.gain = 1 / max(self._mass, 1.0)
-
-    def scratch(self, shape: torch.Size, dtype: torch.dtype) -> list[Tensor]:
-        """Three work arrays of this shape, in memory that all blocks reuse."""
-        size = shape.numel()
-        if dtype not in self._scratch or self._scratch[dtype].shape[1] < size:
-            self._scratch[dtype] = torch.empty(3, max(size, _BLOCK), dtype=dtype)
-        return [array[:size].view(shape) for array in self._scratch[dtype]]
-
-
-class _Block(NamedTuple):
     local: Tensor
     base: Tensor
     shared: Tensor
@@ -64,69 +42,105 @@ class _Block(NamedTuple):
     product: Tensor
 
 
+class Rule:
+    """A worker's merge rule, with what all its tensors have in common in one exchange."""
+
+    def __init__(self, name: str, workers: int, period: int) -> None:
+        self._adaptive = name == "auto"
+        self._weight = 1 / workers if name == "mean" else 1.0
+        self._others_steps = 0
+        self._gain = 0.0
+        self._mass = float((workers - 1) * period)
+        self._scratch: dict[torch.dtype, Tensor] = {}
+
+    def begin(self, own_steps: int, others_steps: int) -> None:
+        """Starts an exchange, given the steps that each side took since the last pull.
+
+        The drift is a moving average for one step of the others, so that it holds when workers run at uneven speeds.
+        """
+        self._others_steps = others_steps
+        self._mass = self._mass * MEMORY**own_steps + others_steps
+        self._gain = 1 / max(self._mass, 1.0)
+
+    def new_drift(self, base: Tensor) -> Tensor | None:
+        return torch.zeros_like(base, dtype=working_dtype(base)) if self._adaptive else None
+
+    def block(self, local: Tensor, base: Tensor, shared: Tensor, drift: Tensor | None) -> Block:
+        """Adds work arrays, in memory that all blocks reuse."""
+        size, dtype = base.numel(), working_dtype(base)
+        if dtype not in self._scratch or self._scratch[dtype].shape[1] < size:
+            self._scratch[dtype] = torch.empty(3, max(size, _BLOCK), dtype=dtype, device="cpu")
+        return Block(local, base, shared, drift, *self._scratch[dtype][:, :size].view(3, *base.shape))
+
+    def weigh(self, block: Block, overlap: float, *, sparse: bool = False) -> tuple[Tensor, bool]:
+        """Fills in ``block.change`` and moves the drift. Returns each row's weight, and whether all rows changed."""
+        local, base, shared, drift, change, others, product = block
+        _subtract(local, base, change)
+        size = torch.mul(change, change, out=product).sum(1, keepdim=True)
+        smallest, largest = map(float, torch.aminmax(size))
+        odd = not largest < torch.inf
+        if odd:  # Either a bad update, or an infinity that the parameter has always held.
+            change.masked_fill_(local == base, 0)
+            size = change.square().sum(1, keepdim=True)
+            if not size.isfinite().all():
+                raise NotFiniteError
+        whole = smallest > 0
+        if drift is None:
+            return size.fill_(self._weight), whole
+        _subtract(shared, base, others)
+        if odd:
+            others.nan_to_num_(0, 0, 0)
+        # Workers can have rows to themselves only where each leaves some out, or a vector stands alone.
+        dense = whole and len(size) > 1 and not sparse
+        contested = None if dense else torch.abs(others, out=product).sum(1, keepdim=True).sign_()
+        drift.add_(others.sub_(drift, alpha=self._others_steps), alpha=self._gain)
+        along = torch.mul(change, others, out=product).sum(1, keepdim=True)
+        if contested is not None:
+            along.mul_(contested)
+        return torch.addcdiv(_ONE, along, size.clamp_min_(_TINY), value=-overlap).clamp_(-1, 3), whole
+
+
 class Merger:
     """Merges one host tensor into its shared twin, in place and block by block. Both have the same dense layout."""
 
     def __init__(self, rule: Rule, local: Tensor, shared: Tensor) -> None:
-        self.optimized = True
-        """False for a tensor that no optimizer owns. A target network that all workers overwrite with the same
-        values must move once, so the others' overlap with it counts in full."""
         self._rule = rule
-        self._shared = _as_rows(shared)
+        self._shared = as_rows(shared)
         self._base = torch.empty_like(self._shared)
-        self._dtype = torch.promote_types(self._base.dtype, torch.float32)
-        self._drift = torch.zeros_like(self._base, dtype=self._dtype) if rule.adaptive else None
+        self._drift = rule.new_drift(self._base)
         self.bind(local)
 
     def bind(self, local: Tensor) -> None:
         """Follows the local copy to other memory."""
-        self._local = _as_rows(local)
+        self._local = as_rows(local)
         self._blocks = list(self._split())
 
     def pull(self) -> None:
         self._base.copy_(self._shared)
         self._local.copy_(self._base)
 
-    def merge(self) -> None:
-        rule = self._rule
-        overlap = _OVERLAP if self.optimized else 1.0
-        for local, base, shared, drift, change, others, product in self._blocks:
-            _subtract(local, base, change)
-            size = torch.mul(change, change, out=product).sum(1, keepdim=True)
-            smallest, largest = map(float, torch.aminmax(size))
-            odd = not largest < torch.inf
-            if odd:  # Either a bad update, or an infinity that the parameter has always held.
-                change.masked_fill_(local == base, 0)
-                size = change.square().sum(1, keepdim=True)
-                if not size.isfinite().all():
-                    raise NotFiniteError
-            if drift is None:
-                weight = size.fill_(rule.weight)
-            else:
-                _subtract(shared, base, others).sub_(drift, alpha=rule.others_steps)
-                if odd:
-                    others.nan_to_num_(0, 0, 0)
-                drift.add_(others, alpha=rule.gain)
-                along = torch.mul(change, others, out=product).sum(1, keepdim=True)
-                weight = torch.addcdiv(_ONE, along, size.clamp_min_(_TINY), value=-overlap).clamp_(-1, 3)
-            if smallest > 0:
+    def merge(self, overlap: float, *, as_correction: bool = False) -> None:
+        """Leaves the shared values in the local tensor, or with ``as_correction`` what must be added to reach them."""
+        for block in self._blocks:
+            weight, whole = self._rule.weigh(block, overlap)
+            local, base, shared, _, change, _, _ = block
+            if whole:
                 shared.addcmul_(change, weight)
             else:  # Adding zero to a row would race with a worker that really changes it.
-                rows = change.any(1).nonzero().squeeze(1)
+                rows = torch.abs(change, out=block.product).sum(1).nonzero().squeeze(1)
                 shared.index_add_(0, rows, change.mul_(weight)[rows].to(shared.dtype))
-            local.copy_(base.copy_(shared))
+            base.copy_(shared)
+            if as_correction:
+                torch.sub(base, local, out=local).nan_to_num_(0)
+            else:
+                local.copy_(base)
 
-    def _split(self) -> Iterator[_Block]:
+    def _split(self) -> Iterator[Block]:
         height = max(1, _BLOCK // self._local.shape[1])
         for start in range(0, len(self._local), height):
             rows = slice(start, start + height)
             drift = None if self._drift is None else self._drift[rows]
-            scratch = self._rule.scratch(self._local[rows].shape, self._dtype)
-            yield _Block(self._local[rows], self._base[rows], self._shared[rows], drift, *scratch)
-
-
-_ONE = torch.ones((), dtype=torch.float32)
-_TINY = torch.finfo(torch.float32).tiny
+            yield self._rule.block(self._local[rows], self._base[rows], self._shared[rows], drift)
 
 
 def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> None:
@@ -149,13 +163,11 @@ def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> None:
         local.copy_(base.copy_(shared))
 
 
-def _subtract(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    if left.dtype == out.dtype:
-        return torch.sub(left, right, out=out)
-    return out.copy_(left).sub_(right)
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     """A matrix view with a row for each slice along dimension 0. A vector or a scalar is one row."""
     height = tensor.shape[0] if tensor.dim() > 1 else 1
     if tensor.is_complex():
@@ -168,3 +180,9 @@ def _as_rows(tensor: Tensor) -> Tensor:
         return tensor.permute([0, *(dim for dim in in_memory_order if dim)]).view(height, -1)
     except RuntimeError:  # Dimension 0 lies between others in memory: take the outermost one instead.
         return tensor.permute(in_memory_order).view(tensor.shape[in_memory_order[0]], -1)
+
+
+def _subtract(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    if left.dtype == out.dtype:
+        return torch.sub(left, right, out=out)
+    return out.copy_(left).sub_(right)

@@ -42,6 +42,7 @@ class SharedModel:
         # Two workers that exchange at once miss each other's change.
         self._phase = team.node.rank * self._exchanger.period // team.node.size
         self.level()
+        self._level_unsaved_buffers()
 
     @property
     def has_trained(self) -> bool:
@@ -156,6 +157,20 @@ class SharedModel:
         self._tie(places, arena)
         self._exchanger.pull()
         return arena, places
+
+    def _level_unsaved_buffers(self) -> None:
+        """Non-persistent buffers aren't shared. They start as rank 0's, as under DDP, since some are drawn at random."""
+        skipped = {*take_inventory(self._module), *getattr(self._module, "_ddp_params_and_buffers_to_ignore", ())}
+        buffers = {
+            name: buffer.detach()
+            for name, buffer in self._module.named_buffers()
+            if name not in skipped and not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided
+        }
+        for name in self._team.gather(list(buffers))[0]:
+            values = self._team.gather(buffers[name].to("cpu", copy=True) if self._team.rank == 0 else None)[0]
+            mine = buffers.get(name)
+            if values is not None and mine is not None and Form.of(values).fits(mine) and not mine.cpu().equal(values):
+                mine.copy_(values)
 
     def _adopt_rank_zero_layout(self, places: dict[str, Place]) -> dict[str, Place]:
         """Resizes buffers to rank 0's, and refuses parameters that differ."""

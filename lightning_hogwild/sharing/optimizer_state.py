@@ -42,7 +42,7 @@ class SharedOptimizerState:
 
     @_ordinary_tensors()
     def part(self, optimizers: Sequence[Optimizer], places: Mapping[str, Place], aliased: Collection[str]) -> None:
-        """Ends a meeting point, and all go on with rank 0's state. All workers call it."""
+        """Ends a meeting point, and a node's workers go on with its first one's state. All workers call it."""
         team = self._team
         slots = list(self._choose(optimizers, places, aliased))
         if self._share is False or team.size == 1:
@@ -52,17 +52,17 @@ class SharedOptimizerState:
         for slot in self._slots:
             if (id(slot.optimizer), id(slot.parameter)) not in kept:
                 slot.release()
-        forms = {name: form for slot in slots for name, form in slot.forms(team.size).items()}
+        forms = {name: form for slot in slots for name, form in slot.forms(team.node.size).items()}
         _require_equal(team.meet(forms))  # This waits for all workers before the first write.
         self._slots = slots
         if not slots:
             self._arena = None
             return
         if self._arena is None or forms != self._arena.forms:
-            self._arena = Arena(forms, team.rank, team.gather)
+            self._arena = Arena(forms, team.node.rank, team.node.gather)
         for slot in slots:
-            slot.attach(self._arena, team.rank)
-            if team.rank == 0:
+            slot.attach(self._arena, team.node.rank)
+            if team.node.rank == 0:
                 slot.publish()
         team.meet(None)
         self._arena.make_shared()

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from lightning_hogwild.sharing.control import ControlBlock, Fault, Field
+from lightning_hogwild.sharing.nodes.layout import Node, gather_objects
+from lightning_hogwild.sharing.nodes.mirror import Mirror, StoreTickets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,18 +32,19 @@ class Team:
     a slow worker may take longer than the process group's time-out, and that is no fault.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, node_rank: int = 0) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group: Any = dist.group.WORLD
-        self.control = ControlBlock(self.rank, self.size, self.gather)
+        self.node = node = Node(node_rank)
+        self.control = ControlBlock(self.rank, self.size, node.members, node.gather)
+        self._mirror = Mirror(self.control, node) if node.count > 1 else None
+        self.tickets: ControlBlock | StoreTickets = StoreTickets(self.gather) if node.count > 1 else self.control
         self._roll_call = 1
         self._collectives_before = self.gather(self._count_collectives())
 
     def gather(self, item: T) -> list[T]:
         """Every worker's ``item``, in rank order."""
-        items: list[Any] = [None] * self.size
-        dist.all_gather_object(items, item)
-        return items
+        return gather_objects(item)
 
     def check(self) -> None:
         """Raises if a worker has failed."""
@@ -111,13 +114,6 @@ class Team:
         assert items is not None
         return items
 
-    @property
-    def tickets_taken(self) -> int:
-        return self.control.tickets_taken
-
-    def take_ticket(self) -> int:
-        return self.control.take_ticket()
-
     def show_collectives(self) -> None:
         """Feeds :meth:`stuck_in_collective`. A second thread calls it, since a stuck worker can't."""
         self.control.set(Field.COLLECTIVES, self._count_collectives())
@@ -129,6 +125,10 @@ class Team:
         return [rank for rank, (now, before) in enumerate(counts) if now - before > mine]
 
     def close(self) -> None:
+        self.control.set(Field.LEFT, 1)
+        if self._mirror:
+            self._mirror.close()
+        self.node.close()
         self.control.close()
         self._group = None
 

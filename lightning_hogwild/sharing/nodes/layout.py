@@ -1,0 +1,52 @@
+"""Which workers share a machine."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_NO_LIMIT = timedelta(days=365)  # The mirror's own limit notices a node that has gone silent.
+
+
+def gather_objects(item: T, group: Any = None) -> list[T]:
+    items: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(items, item, group)
+    return items
+
+
+class Node:
+    """This worker's machine. Its first worker is its leader, and speaks to the other nodes. All workers build it."""
+
+    def __init__(self, node_rank: int) -> None:
+        homes = gather_objects(node_rank)
+        self.names = sorted(set(homes))
+        self.all_members = [[rank for rank, home in enumerate(homes) if home == name] for name in self.names]
+        self.index, self.count = self.names.index(node_rank), len(self.names)
+        self.members = self.all_members[self.index]
+        self.rank, self.size = self.members.index(dist.get_rank()), len(self.members)
+        self.leaders = [members[0] for members in self.all_members]
+        self._groups: list[Any] = []
+        self._own_group = [self._new_group(ranks) for ranks in self.all_members][self.index] if self.count > 1 else None
+
+    def gather(self, item: T) -> list[T]:
+        """The ``item`` of each worker on this node."""
+        return gather_objects(item, self._own_group)
+
+    def new_leaders_group(self) -> Any:
+        """A process group for one thread of each leader, or None on other workers. All workers call it."""
+        return self._new_group(self.leaders)
+
+    def close(self) -> None:
+        while self._groups:
+            with suppress(ValueError, AssertionError):  # User code has destroyed all groups.
+                dist.destroy_process_group(self._groups.pop())
+
+    def _new_group(self, ranks: list[int]) -> Any:
+        group = dist.new_group(ranks, timeout=_NO_LIMIT, backend="gloo")
+        if dist.get_rank() not in ranks:
+            return None
+        self._groups.append(group)
+        return group

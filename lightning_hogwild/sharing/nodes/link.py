@@ -1,0 +1,152 @@
+"""Exchanges each node's change with the other nodes, in the background."""
+
+import threading
+import time
+from collections.abc import Mapping
+from itertools import count
+
+import torch
+import torch.distributed as dist
+from typing_extensions import override
+
+from lightning_hogwild.sharing.arena import Arena
+from lightning_hogwild.sharing.control import Fault, Field
+from lightning_hogwild.sharing.inventory import Place
+from lightning_hogwild.sharing.nodes.layout import gather_objects
+from lightning_hogwild.sharing.nodes.rounds import BufferRounds, ParameterRounds
+from lightning_hogwild.sharing.rows import Stamps
+from lightning_hogwild.sharing.team import Team
+
+_POLL = 0.002
+_LONGEST_PAUSE = 0.05  # A node whose workers stand still must not hold up the others' rounds.
+_BUFFER_ROUNDS = 8  # Buffers cost two more trips, so they go along only with every so many rounds.
+
+
+class Link:
+    """One node needs none. All workers call each method, but for :meth:`catch_up`, which is rank 0's."""
+
+    def spread(self, arena: Arena) -> None:
+        """Gives every node the shared model of rank 0's."""
+
+    def start(self, arena: Arena, places: Mapping[str, Place], stamps: Arena | None) -> None:
+        """Called before the workers leave a meeting point."""
+
+    def catch_up(self) -> None:
+        """Waits until all that the other nodes have done so far is in this node's shared model."""
+
+    def settle(self) -> None:
+        """Called when all workers have flushed. Afterwards all nodes hold the same model."""
+
+    def close(self) -> None:
+        pass
+
+
+def link_for(team: Team, rule: str) -> Link:
+    return _NodeLink(team, rule) if team.node.count > 1 else Link()
+
+
+class _NodeLink(Link):
+    """A thread in each leader runs one round after another, on a process group of its own."""
+
+    def __init__(self, team: Team, rule: str) -> None:
+        self._team, self._rule = team, rule
+        self._group = team.node.new_leaders_group()
+        self._built_for: tuple[Arena, Arena | None] | None = None
+        self._thread: threading.Thread | None = None
+        self._settling = self._closing = False
+        self._buffer_rounds = 0
+
+    @override
+    def spread(self, arena: Arena) -> None:
+        if self._group is not None:
+            dist.broadcast(arena.shared_bytes(), 0, self._group)
+
+    @override
+    def start(self, arena: Arena, places: Mapping[str, Place], stamps: Arena | None) -> None:
+        if self._group is None:
+            return
+        team = self._team
+        if self._built_for != (arena, stamps):
+            self._built_for = arena, stamps
+            writer = (team.node.size, team.node.size + 1)
+            marks = {name: Stamps(stamps.shared(name), *writer) for name in stamps.forms} if stamps else {}
+            trained = {name: arena.shared(name) for name in arena.forms if places[name].is_trainable}
+            self._parameters = ParameterRounds(trained, marks, self._rule, team.node.count, extra=2 + team.size)
+            self._buffers = BufferRounds({name: arena.shared(name) for name in arena.forms if name not in trained})
+        self._parameters.reset()
+        self._buffers.reset()
+        self._settling = False
+        self._thread = threading.Thread(target=self._run, args=(self._merged(),), name="hogwild-link", daemon=True)
+        self._thread.start()
+
+    @override
+    def catch_up(self) -> None:
+        target = self._buffer_rounds + 2  # The first may have begun already.
+        while self._buffer_rounds < target:
+            self._team.check()
+            time.sleep(_POLL)
+
+    @override
+    def settle(self) -> None:
+        self._settling = True
+        while self._thread and self._thread.is_alive():
+            self._team.check()
+            self._thread.join(_POLL)
+        self._team.check()
+        self._team.meet(None)
+
+    @override
+    def close(self) -> None:
+        self._closing = True
+        if self._thread:
+            self._thread.join(1)
+
+    def _merged(self) -> list[int]:
+        return self._team.control.column(Field.MERGED)
+
+    def _run(self, counted: list[int]) -> None:
+        team = self._team
+        try:
+            with torch.inference_mode(False):
+                for number in count(1):
+                    self._pause(counted)
+                    if self._round(counted, with_buffers=number % _BUFFER_ROUNDS == 0):
+                        return
+        except Exception as error:
+            time.sleep(1)  # If a node is gone, the mirror says which.
+            if not self._closing and not team.control.alarm:
+                team.control.report(Fault(team.rank, f"could not exchange with the other nodes: {error!r}"))
+
+    def _pause(self, counted: list[int]) -> None:
+        """Waits until this node's workers have taken about a step each."""
+        node, deadline = self._team.node, time.monotonic() + _LONGEST_PAUSE
+        while not (self._settling or self._closing) and time.monotonic() < deadline:
+            if sum(self._merged()) - sum(counted) >= node.size:
+                return
+            time.sleep(_POLL)
+
+    def _round(self, counted: list[int], *, with_buffers: bool) -> bool:
+        """Says whether it was the last. ``counted`` has each worker's steps that have been through a round."""
+        team, parameters = self._team, self._parameters
+        flags = [self._settling, self._closing]  # Read before the model, so that a settling node's change is whole.
+        steps = [0] * team.size if self._closing else [n - c for n, c in zip(self._merged(), counted, strict=True)]
+        parameters.extra.copy_(torch.tensor([*flags, *steps], device="cpu"))
+        parameters.write()
+        dist.all_reduce(parameters.message, group=self._group)
+        settling, closing, *steps = map(int, parameters.extra.tolist())
+        if closing or self._closing:
+            return True
+        parameters.apply(sum(steps), team.size)
+        for rank, more in enumerate(steps):
+            counted[rank] += more
+            if rank not in team.node.members:
+                team.control.mirror(rank, Field.MERGED, counted[rank])
+        last = settling == team.node.count
+        if last or with_buffers:
+            own = self._buffers.write()
+            self._buffers.apply(gather_objects(own, self._group), own)
+            self._buffer_rounds += 1
+        if last:
+            parameters.settle()
+            self._buffers.settle()
+        return last

@@ -1,0 +1,167 @@
+"""Random combinations of settings end level, with DDP's steps and checkpoint names. SWEEP_SIZE sets how many."""
+
+import os
+import random
+import time
+from datetime import timedelta
+from typing import NamedTuple
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.support import Validating, assert_level, fit, hogwild, indices
+
+SAMPLES = 256
+
+
+class Case(NamedTuple):
+    workers: int
+    local_copy: bool | None
+    sync_every: int | None
+    data: str
+    batches: int
+    accumulation: int
+    validation: object
+    stop: str
+    stop_step: int
+    checkpoint: str
+    slow_rank: int
+
+    @classmethod
+    def draw(cls, seed):
+        choose = random.Random(seed).choice
+        workers = choose([2, 2, 3, 4])
+        return cls(
+            workers=workers,
+            local_copy=choose([None, True, False]),
+            sync_every=choose([None, 1, 3]),
+            data=choose(["equal", "equal", "balanced", "balanced", "uneven", "iterable"]),
+            batches=choose(range(5, 13)),
+            accumulation=choose([1, 1, 2, 3]),
+            validation=choose([None, 1.0, 2, 3, 5, "clock"]),
+            stop=choose(["epochs", "epochs", "max_steps", "early", "all ranks", "one rank", "max_time"]),
+            stop_step=choose(range(2, 7)),
+            checkpoint=choose(["epoch", "steps", "steps and last", "best", "clock"]),
+            slow_rank=choose(range(workers)),
+        )
+
+    @property
+    def is_timeless(self):
+        """Whether the steps depend on nobody's speed, so that DDP must give the same."""
+        return self.stop in ("epochs", "max_steps", "early") and "clock" not in (self.validation, self.checkpoint)
+
+    def shard(self, rank):
+        """The slow rank has all the batches, and the others have fewer, or none."""
+        length = (
+            self.batches if rank == self.slow_rank else (self.batches * (rank + self.stop_step) // 3) % self.batches
+        )
+        return range(rank * self.batches, rank * self.batches + length)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+class Swept(Validating):
+    def __init__(self, case, under_ddp):
+        super().__init__(SAMPLES)
+        self.case, self.under_ddp = case, under_ddp
+        self.dense = nn.Linear(2, 2)
+
+    def train_dataloader(self):
+        case = self.case
+        if case.data in ("equal", "balanced"):
+            return indices(case.workers * case.batches)
+        shard = case.shard(case.slow_rank if self.under_ddp else self.global_rank)
+        return DataLoader(Stream(shard) if case.data == "iterable" else shard)
+
+    def val_dataloader(self):
+        return indices(5)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == self.case.slow_rank and not self.under_ddp:
+            time.sleep(0.01)
+        self.log("index", batch.float().mean(), sync_dist=True, on_step=True, on_epoch=True, batch_size=1)
+        if self.global_step >= self.case.stop_step:
+            self.trainer.should_stop |= self.case.stop == "all ranks"
+            self.trainer.should_stop |= self.case.stop == "one rank" and self.global_rank == self.case.slow_rank
+        return super().training_step(batch, batch_idx) + self.dense(torch.ones(2)).square().sum()
+
+    def validation_step(self, batch):
+        self.log("score", -float(min(self.global_step, self.case.stop_step)), sync_dist=True, batch_size=1)
+
+    def on_validation_start(self):
+        self.notes.append((self.global_step, self.counts.sum().item()))
+
+    def configure_optimizers(self):
+        groups = [{"params": self.table.parameters()}, {"params": self.dense.parameters(), "lr": 0.01}]
+        optimizer = torch.optim.SGD(groups, lr=1)
+        each_step, each_epoch = (
+            torch.optim.lr_scheduler.MultiplicativeLR(optimizer, [lambda _: 1, lambda _, f=factor: f])
+            for factor in (0.97, 0.5)
+        )
+        return [optimizer], [{"scheduler": each_step, "interval": "step"}, each_epoch]
+
+
+def run(case, folder, under_ddp=False):
+    styles = {
+        "epoch": {"save_top_k": -1},
+        "steps": {"every_n_train_steps": 2, "save_top_k": -1},
+        "steps and last": {"every_n_train_steps": 3, "save_last": True},
+        "best": {"monitor": "score", "save_top_k": 2, "save_last": True},
+        "clock": {"train_time_interval": timedelta(milliseconds=30)},
+    }
+    validates = case.validation is not None
+    callbacks = [
+        ModelCheckpoint(folder, **styles[case.checkpoint if validates or case.checkpoint != "best" else "epoch"])
+    ]
+    if case.stop == "early" and validates:
+        callbacks.append(EarlyStopping("score", patience=1, check_on_train_epoch_end=False))
+    interval = timedelta(milliseconds=40) if case.validation == "clock" else case.validation
+    options = {"local_copy": case.local_copy, "sync_every": case.sync_every, "balance": case.data == "balanced"}
+    outcomes = fit(
+        Swept(case, under_ddp),
+        strategy="ddp_fork" if under_ddp else hogwild(**options),
+        devices=case.workers,
+        max_epochs=2,
+        max_steps=case.stop_step if case.stop == "max_steps" else -1,
+        max_time=timedelta(milliseconds=30 * case.stop_step) if case.stop == "max_time" else None,
+        accumulate_grad_batches=case.accumulation,
+        val_check_interval=interval,
+        use_distributed_sampler=case.data != "uneven",
+        limit_val_batches=1.0 if validates else 0,
+        enable_checkpointing=True,
+        callbacks=callbacks,
+    )
+    return outcomes, sorted(path.name for path in folder.glob("*"))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SWEEP_SIZE", 16))))
+def test_a_random_run_ends_level_and_counts_as_ddp_does(seed, tmp_path, has_clock_validation):
+    case = Case.draw(seed)
+    if case.validation == "clock" and not has_clock_validation:
+        case = case._replace(validation=4)
+    print(case)
+    outcomes, names = run(case, tmp_path / "hogwild")
+    first = outcomes[0]
+    assert_level(outcomes)
+    assert all(outcome.notes == first.notes for outcome in outcomes), "validation saw different steps or weights"
+    if case.stop == "epochs":
+        whole = range(case.workers * case.batches)
+        shards = [whole] if case.data in ("equal", "balanced") else map(case.shard, range(case.workers))
+        samples = {index for shard in shards for index in shard}
+        assert first.counts == pytest.approx([2 * (index in samples) for index in range(SAMPLES)])
+    if case.is_timeless:
+        (reference, *_), reference_names = run(case, tmp_path / "ddp", under_ddp=True)
+        assert (first.global_step, first.epoch, names) == (reference.global_step, reference.epoch, reference_names)
+        assert [step for step, _ in first.notes] == [step for step, _ in reference.notes]
+        assert first.rates == pytest.approx(reference.rates)
+        assert first.loops["epoch_loop.state_dict"] == reference.loops["epoch_loop.state_dict"]
