@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.support import Tallying, Validating, assert_level, fit, indices
 
@@ -90,6 +91,24 @@ def test_one_workers_stop_ends_training_that_has_collectives_in_its_steps(add_up
     outcomes = fit(Stopping(), indices(64), indices(2), max_epochs=2, enable_checkpointing=True)
     assert 4 <= outcomes[0].global_step < 32
     assert sum(outcomes[0].counts) == 2 * outcomes[0].global_step
+    assert_level(outcomes)
+
+
+@pytest.mark.parametrize("hook", ["before_step", "on_train_batch_end"])
+def test_occasional_collectives_go_with_scored_checkpoints_and_a_stop(hook, tmp_path):
+    class Stopping(Validating):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.log("score", -float(self.global_step))
+            self.trainer.should_stop |= (self.global_rank, self.global_step) == (0, 13)
+
+    def add_up(self, *arguments):
+        if (batch_idx := arguments[-1]) % 3 == 0:
+            assert by_torch(self, torch.tensor([batch_idx])) == 2 * batch_idx
+
+    setattr(Stopping, hook, add_up)
+    saver = ModelCheckpoint(tmp_path, monitor="score", every_n_train_steps=2)
+    outcomes = fit(Stopping(), indices(20), indices(3), max_epochs=3, enable_checkpointing=True, callbacks=[saver])
+    assert 14 <= outcomes[0].global_step <= 20
     assert_level(outcomes)
 
 
