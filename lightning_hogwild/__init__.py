@@ -13,11 +13,13 @@ from lightning_hogwild.helpers.batchnorm_plugin import SyncBatchNormPluginMixin 
 from lightning_hogwild.helpers.learning_rate import LearningRateScalerMixin as _LearningRateScaler
 from lightning_hogwild.helpers.learning_rate import scale_lr
 from lightning_hogwild.helpers.recalibration import recalibrate_batchnorm
+from lightning_hogwild.monitor.callback import WorkerMonitorMixin as _WorkerMonitor
 
 __all__ = [
     "HogwildStrategy",
     "LearningRateScaler",
     "SyncBatchNormPlugin",
+    "WorkerMonitor",
     "convert_sync_batchnorm",
     "recalibrate_batchnorm",
     "revert_sync_batchnorm",
@@ -35,6 +37,10 @@ class LearningRateScaler(_LearningRateScaler, _Callback):
 
 class SyncBatchNormPlugin(_SyncBatchNormPlugin, _LayerSync):
     __doc__ = _SyncBatchNormPlugin.__doc__
+
+
+class WorkerMonitor(_WorkerMonitor, _Callback):
+    __doc__ = _WorkerMonitor.__doc__
 
 
 HogwildStrategy.register_strategies(_StrategyRegistry)

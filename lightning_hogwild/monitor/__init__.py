@@ -1,0 +1,1 @@
+"""WorkerMonitor: measures where each worker's time goes, shows it, and says what would help."""

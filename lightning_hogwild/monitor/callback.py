@@ -1,0 +1,157 @@
+"""The callback's hooks, written once for both of Lightning's namespaces."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_hogwild.monitor.advice import advise, can_judge
+from lightning_hogwild.monitor.batches import count_samples
+from lightning_hogwild.monitor.figures import Figures, summarise
+from lightning_hogwild.monitor.lockstep import separate_waiting
+from lightning_hogwild.monitor.shards import Glimpser, largest_difference
+from lightning_hogwild.monitor.situation import Situation, ddp_wrapper
+from lightning_hogwild.monitor.stopwatch import Stopwatch, extrapolate, synchroniser
+from lightning_hogwild.monitor.table import format_report
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from torch import Tensor
+
+    _Base = Callback
+else:
+    _Base = object
+
+T = TypeVar("T")
+
+
+class WorkerMonitorMixin(_Base):
+    """Shows where each worker's time goes, under Hogwild and DDP alike.
+
+    It measures each worker's samples a second, its share of the work, its time spent computing, loading, exchanging
+    and waiting, and under Hogwild the staleness of its updates. The Trainer's loggers get these after each epoch, as
+    ``workers/<rank>/<figure>``. At the end of ``fit`` it prints a table, with advice where a figure calls for it.
+
+    It adds no collective to a step. Under DDP the waiting is estimated, and on a GPU so is the division of the time.
+    List it last, or the work of later callbacks after a batch counts as loading.
+
+    Example:
+        >>> trainer = Trainer(strategy="hogwild", devices=4, callbacks=[WorkerMonitor()])  # doctest: +SKIP
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._run: _Run | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        self._run = _Run(trainer, pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._run:
+            self._run.start_batch()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._run and self._run.ddp:
+            self._run.stopwatch.start_backward(loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run and self._run.ddp:
+            self._run.stopwatch.end_backward()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run:
+            self._run.end_batch(batch)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.stopwatch.interrupt()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._run:
+            self._run.stopwatch.interrupt()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run and (metrics := self._run.end_epoch()) and trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.global_step)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        report = self._run.report() if self._run else None
+        self._stop()
+        if report and trainer.is_global_zero:
+            print(f"\n{report}", flush=True)  # Not through the progress bar, which may be closed and then drops it.
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        if self._run:
+            self._run.glimpser.end_batch()
+        self._run = None
+
+
+class _Run:
+    """One worker's measurements in one ``fit``. All workers call :meth:`end_epoch` and :meth:`report` together."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._trainer = trainer
+        self._tally = getattr(trainer.strategy, "_tally", None)
+        self._synchronise = synchroniser(trainer.strategy.root_device)
+        self._totals: list[Figures] = []
+        self._batches = self._step_before = 0
+        self.ddp = ddp_wrapper(trainer)
+        self.stopwatch = Stopwatch(self._tally, self._synchronise)
+        self.glimpser = Glimpser(module if trainer.world_size > 1 else None)
+
+    def start_batch(self) -> None:
+        self._batches += 1
+        # The model's age: under DDP the count of batches tells it, and under Hogwild only the time of day does.
+        self.glimpser.start_batch(time.time() if self._tally else self._batches)
+        self._step_before = self._trainer.global_step
+        self.stopwatch.start_batch(awaits_buffers=self.ddp is not None and self.ddp.will_sync_module_buffers())
+
+    def end_batch(self, batch: Any) -> None:
+        self.glimpser.end_batch()
+        self.stopwatch.end_batch(count_samples(batch), reduced=self._trainer.global_step != self._step_before)
+
+    def end_epoch(self) -> dict[str, float]:
+        """The epoch's figures, by the names under which they are logged."""
+        self.glimpser.end_batch()
+        reading, self.stopwatch = self.stopwatch.stop(), Stopwatch(self._tally, self._synchronise)
+        readings = self._gather(reading if self.ddp else reading._replace(laps=[]))
+        workers = [
+            extrapolate(timed, reading.untimed_seconds, with_waiting=self.ddp is not None)
+            for timed, reading in zip(separate_waiting(readings), readings, strict=True)
+        ]
+        if not any(worker.batches for worker in workers):
+            return {}
+        self._totals = [a + b for a, b in zip(self._totals, workers, strict=True)] if self._totals else workers
+        summaries = summarise(workers, staleness=self._tally is not None)
+        return {f"workers/{rank}/{key}": value for rank, row in enumerate(summaries) for key, value in row.items()}
+
+    def report(self) -> str | None:
+        if not self._totals:
+            return None
+        difference = largest_difference(self._gather(self.glimpser.glimpses()))
+        notes = advise(self._totals, Situation.of(self._trainer), difference)
+        if not can_judge(self._totals):
+            notes = ["This run was too short to judge."]
+        return format_report(self._totals, notes, staleness=self._tally is not None)
+
+    def _gather(self, item: T) -> list[T]:
+        if self._trainer.world_size == 1 or not dist.is_initialized():
+            return [item]
+        items = [item] * dist.get_world_size()
+        dist.all_gather_object(items, item)
+        return items
