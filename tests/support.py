@@ -9,7 +9,7 @@ from typing import NamedTuple
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_hogwild import HogwildStrategy
 from tests.processes import FORK, run_forked
@@ -36,6 +36,14 @@ def trainer(strategy=None, **settings):
 def indices(count, batch_size=1, **options):
     """A loader whose samples are the numbers below `count`."""
     return DataLoader(range(count), batch_size, **options)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def wait_for(condition, seconds=30):

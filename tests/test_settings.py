@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 
-from lightning_hogwild import HogwildStrategy, SyncBatchNormPlugin
+from lightning_hogwild import HogwildStrategy, SyncBatchNormPlugin, convert_sync_batchnorm
 from lightning_hogwild.glue import threads
 from lightning_hogwild.sharing import memory
 from tests.processes import run_forked
@@ -62,6 +62,12 @@ def test_a_bad_option_is_named_with_what_to_type(options, message):
 def test_a_trainer_that_cannot_work_is_refused_when_it_is_built(options, settings, message):
     with pytest.raises(ValueError, match=message):
         trainer(hogwild(**options), **settings)
+
+
+def test_a_layer_that_was_synchronised_by_hand_is_named():
+    module = Tallying()
+    module.norm = torch.nn.BatchNorm1d(2)
+    assert "'norm' is a synchronised BatchNorm" in error_of_fit(convert_sync_batchnorm(module), indices(8))
 
 
 def test_a_lone_worker_gets_a_hint():

@@ -10,9 +10,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from tests.support import Validating, assert_level, fit, hogwild, indices
+from tests.support import Stream, Validating, assert_level, fit, hogwild, indices
 
 SAMPLES = 256
 
@@ -59,14 +59,6 @@ class Case(NamedTuple):
             self.batches if rank == self.slow_rank else (self.batches * (rank + self.stop_step) // 3) % self.batches
         )
         return range(rank * self.batches, rank * self.batches + length)
-
-
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
 
 
 class Swept(Validating):

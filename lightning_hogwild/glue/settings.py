@@ -4,6 +4,9 @@ import sys
 import warnings
 from typing import Any
 
+from torch import nn
+
+from lightning_hogwild.helpers.batchnorm import synchronised_forward
 from lightning_hogwild.sharing.options import Options
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
@@ -52,6 +55,15 @@ def check_trainer_settings(strategy: Any, options: Options, *, syncs_batchnorm: 
             "or `HogwildStrategy(workers_per_device=4)`.",
             stacklevel=1,
         )
+
+
+def check_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.SyncBatchNorm) or synchronised_forward(layer):
+            raise ValueError(
+                f"'{name}' is a synchronised BatchNorm layer, which would make Hogwild's workers wait for each other. "
+                "Use the plain layer, and call `lightning_hogwild.recalibrate_batchnorm(model, loader)` after training."
+            )
 
 
 def check_optimizers(optimizers: list[Any]) -> None:

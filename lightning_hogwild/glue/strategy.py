@@ -174,7 +174,8 @@ class HogwildMixin(LaunchHooks):
 
     @override
     def configure_ddp(self) -> None:
-        if self._worker:
+        if self._worker and self.lightning_module is not None:
+            settings.check_layers(self.lightning_module)
             self._worker.share_model()
 
     @override
