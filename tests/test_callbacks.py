@@ -16,6 +16,7 @@ from tests.scripts import on_each_worker
 from tests.support import Tallying, Validating, assert_level, error_of_fit, fit, hogwild, indices, trainer
 
 MODES = pytest.mark.parametrize("local_copy", [False, True], ids=["aliased", "local copies"])
+BEFORE_2_6 = L.__version__.startswith("2.5.")
 AVERAGING = pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="came with Lightning 2.6")
 
 
@@ -133,6 +134,8 @@ def test_the_accumulation_scheduler_changes_the_steps_of_an_epoch(local_copy):
 
 @pytest.mark.parametrize("style", ["TQDM", "Rich"])
 def test_the_progress_bar_and_the_summary_are_shown_once(style, capfd):
+    if style == "Rich" and BEFORE_2_6:
+        pytest.skip("Lightning 2.5.0's bar fails with this version of rich, on one device too")
     summary = callbacks.RichModelSummary() if style == "Rich" else callbacks.ModelSummary()
     bar = getattr(callbacks, f"{style}ProgressBar")()
     module = Regression()
@@ -209,6 +212,7 @@ def test_spike_detection_stops_all_workers_at_one_workers_spike(spike, tmp_path)
         assert fit(Spiky(32), indices(32), callbacks=[detection], max_epochs=2)[0].counts == [2] * 32
 
 
+@pytest.mark.skipif(BEFORE_2_6, reason="Lightning 2.5.0 drops the rate that it found, on one device too")
 def test_the_learning_rate_finder_gives_all_workers_one_rate_and_then_trains():
     finder = callbacks.LearningRateFinder(min_lr=1e-3, max_lr=0.2, num_training_steps=30, early_stop_threshold=None)
     outcomes = fit(Regression(1e-7), samples(), callbacks=[finder], max_epochs=6)

@@ -9,7 +9,9 @@ from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, Ric
 from tests.processes import run_forked
 from tests.support import Tallying, Validating, fit, hogwild, indices, trainer
 
-pytestmark = pytest.mark.oldest
+WORKING_RICH = pytest.mark.skipif(
+    L.__version__.startswith("2.5."), reason="Lightning 2.5.0's bar fails with this version of rich, on one device too"
+)
 
 
 class Scoring(Tallying):
@@ -36,6 +38,7 @@ class Scoring(Tallying):
         return batch
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("interval", [1.0, 3], ids=["at epoch end", "mid-epoch"])
 def test_metrics_and_synced_values_cover_all_workers_in_each_epoch(interval):
     settings = {"max_epochs": 2, "num_sanity_val_steps": 1, "enable_progress_bar": True, "val_check_interval": interval}
@@ -57,6 +60,7 @@ def test_the_sanity_check_runs_first_and_leaves_no_trace():
         assert outcome.notes == [(True, 0)] * 2 + [(False, 8)] * 3
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_evaluation_without_training_returns_the_score_of_all_the_data(stage):
     [[scores]] = run_forked(lambda: getattr(trainer(), stage)(Scoring(), indices(12, 2), verbose=False))
@@ -74,6 +78,7 @@ def test_predict_writes_each_sample_once_with_its_index(tmp_path):
     assert sorted(index for rank in range(2) for index in torch.load(tmp_path / f"{rank}.pt")) == list(range(7))
 
 
+@pytest.mark.oldest
 def test_several_validation_loaders_keep_their_scores_apart():
     class Several(Tallying):
         def validation_step(self, batch, batch_idx, dataloader_idx):
@@ -89,7 +94,8 @@ def test_several_validation_loaders_keep_their_scores_apart():
         assert outcome.metrics == {**means, "n0": 4, "n1": 1, "n2": 9, "rank": 0.5}
 
 
-@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
+@pytest.mark.oldest
+@pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=WORKING_RICH)])
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_epoch_end"])
 @pytest.mark.parametrize("owner", ["module", "callback"])
 def test_values_logged_in_epoch_end_hooks_cover_all_workers(owner, hook, bar):

@@ -206,6 +206,19 @@ def test_reloaded_loaders_may_change_their_length_between_epochs():
     assert_level(outcomes)
 
 
+@pytest.mark.oldest
+def test_a_non_persistent_buffer_starts_as_rank_zeros_as_under_ddp():
+    class Projecting(Tallying):
+        def setup(self, stage):
+            self.register_buffer("projection", torch.full((2,), 1.0 + self.global_rank), persistent=False)
+            self.register_buffer("positions", torch.arange(4).expand(3, -1), persistent=False)
+
+        def before_step(self, batch, batch_idx):
+            self.notes.append(self.projection.tolist())
+
+    assert [outcome.notes for outcome in fit(Projecting(), indices(2))] == [[[1, 1]]] * 2
+
+
 def test_several_training_loaders_are_combined():
     class Paired(Tallying):
         def training_step(self, batch, batch_idx):
