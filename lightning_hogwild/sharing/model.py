@@ -159,7 +159,7 @@ class SharedModel:
         return arena, places
 
     def _level_unsaved_buffers(self) -> None:
-        """Non-persistent buffers aren't shared. They start as rank 0's, as under DDP, since some are drawn at random."""
+        """Non-persistent buffers aren't shared. As under DDP they start as rank 0's, since some are random."""
         skipped = {*take_inventory(self._module), *getattr(self._module, "_ddp_params_and_buffers_to_ignore", ())}
         buffers = {
             name: buffer.detach()
