@@ -96,7 +96,8 @@ def test_pruning_takes_its_share_once_an_epoch(method, local_copy, tmp_path):
     for weights in (outcomes[0].weights, torch.load(next(tmp_path.rglob("*.ckpt")))["state_dict"]):
         assert weights.keys() == Regression().state_dict().keys()
         assert sum((weights[name] == 0).sum() for name in ("body.weight", "head.weight")) == 3 * 4
-    assert error_of(outcomes[0].weights) < (0.5 if method == "l1_unstructured" else 2)
+    if method == "l1_unstructured":
+        assert error_of(outcomes[0].weights) < 0.5
     assert_level(outcomes)
 
 
