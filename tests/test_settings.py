@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_hogwild import HogwildStrategy, SyncBatchNormPlugin, convert_sync_batchnorm
 from lightning_hogwild.glue import threads
@@ -68,6 +69,17 @@ def test_a_layer_that_was_synchronised_by_hand_is_named():
     module = Tallying()
     module.norm = torch.nn.BatchNorm1d(2)
     assert "'norm' is a synchronised BatchNorm" in error_of_fit(convert_sync_batchnorm(module), indices(8))
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "ZeroRedundancyOptimizer"])
+def test_an_optimizer_that_needs_lock_step_is_named(name):
+    class Unfit(Tallying):
+        def configure_optimizers(self):
+            if name == "LBFGS":
+                return torch.optim.LBFGS(self.parameters())
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.SGD, lr=1)
+
+    assert f"ValueError: {name}" in error_of_fit(Unfit(), indices(8))
 
 
 def test_a_lone_worker_gets_a_hint():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from tests.processes import FORK
 from tests.support import Tallying, Validating, assert_level, fit, indices
 
 
@@ -132,3 +133,22 @@ def test_a_raw_collective_in_validation_sees_every_worker():
 
     for outcome in fit(Adding(), indices(8), indices(4), val_check_interval=2):
         assert outcome.notes == [1, 5] * 2
+
+
+def test_a_stop_ends_training_that_has_collectives_on_another_group_in_its_steps():
+    ahead = FORK.Event()
+
+    class Grouped(Tallying):
+        def on_train_start(self):
+            self.group = dist.new_group([0, 1])
+
+        def before_step(self, batch, batch_idx):
+            if batch_idx == 4:
+                ahead.set()
+            dist.all_reduce(torch.ones(1), group=self.group)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (0, 3):
+                self.trainer.should_stop = ahead.wait(30)
+
+    assert_level(fit(Grouped(), indices(64), timeout=20))

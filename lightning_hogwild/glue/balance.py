@@ -42,22 +42,31 @@ class ClaimedIndices:
         return getattr(self.own, name)
 
 
-def with_claimed_indices(loader: object, module: Any) -> "DataLoader[Any]":
-    """A copy of the training loader whose batches can be claimed."""
+def obstacle_to_balance(loader: Any, module: Any) -> str | None:
     if not module.automatic_optimization:
-        _refuse("manual optimisation, where a batch's number of steps is not known in advance")
+        return "manual optimisation, where a batch's number of steps is not known in advance"
     if "dataloader_iter" in signature(module.training_step).parameters:
-        _refuse("a `training_step` that takes `dataloader_iter` and fetches batches itself")
+        return "a `training_step` that takes `dataloader_iter` and fetches batches itself"
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        _refuse("an iterable dataset or a plain iterable, whose batches only one worker can read")
-    if hasattr(loader, "state_dict") or not getattr(loader, "in_order", True):
-        _refuse("a loader that keeps a state of its own or has `in_order=False`")
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    if not hasattr(own := getattr(loader, name), "__len__"):
-        _refuse("a sampler that has no length")
-    loader = copy.copy(loader)
-    vars(loader).update({name: ClaimedIndices(own), "_iterator": None})
+        return "an iterable dataset or a plain iterable, whose batches only one worker can read"
+    if hasattr(loader, "state_dict") or not loader.in_order:
+        return "a loader that keeps a state of its own or has `in_order=False`"
+    if not hasattr(getattr(loader, _index_source(loader)), "__len__"):
+        return "a sampler that has no length"
+    return None
+
+
+def with_claimed_indices(loader: Any, module: Any) -> Any:
+    """A copy of the training loader whose batches can be claimed."""
+    if obstacle := obstacle_to_balance(loader, module):
+        _refuse(obstacle)
+    loader, name = copy.copy(loader), _index_source(loader)
+    vars(loader).update({name: ClaimedIndices(getattr(loader, name)), "_iterator": None})
     return loader
+
+
+def _index_source(loader: Any) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
 class Claims:
@@ -71,7 +80,7 @@ class Claims:
             _refuse("several training loaders")
         (loader,) = loaders
         self._team, self._end, self._accumulation = team, end, accumulation
-        self._sampler: ClaimedIndices = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._sampler: ClaimedIndices = getattr(loader, _index_source(loader))
         own = [batch for batch, _ in zip(self._sampler.own, range(end), strict=False)]
         self._first_ticket = team.tickets.taken
         sizes, self._shards = zip(*team.gather((len(loader.dataset), own)), strict=True)

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from torch import nn
+from torch.optim import LBFGS
 
 from lightning_hogwild.helpers.batchnorm import synchronised_forward
 from lightning_hogwild.sharing.options import Options
@@ -66,10 +67,15 @@ def check_layers(module: nn.Module) -> None:
             )
 
 
-def check_optimizers(optimizers: list[Any]) -> None:
+def check_optimizers(optimizers: list[Any], workers: int) -> None:
     for optimizer in optimizers:
         if any(base.__module__.startswith("torch.distributed.optim") for base in type(optimizer).__mro__):
             raise ValueError(
                 f"{type(optimizer).__name__} communicates in every step, and relies on DDP's equal gradients. "
                 "Under Hogwild, return the plain optimizer from `configure_optimizers`."
+            )
+        if isinstance(optimizer, LBFGS) and workers > 1:
+            raise ValueError(
+                "LBFGS learns the curvature from its own steps, and diverges when other workers move the weights "
+                "in between. Use a first-order optimizer such as SGD or Adam, or pass `strategy='ddp'`."
             )

@@ -181,7 +181,7 @@ class HogwildMixin(LaunchHooks):
     @override
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
-        settings.check_optimizers(self.optimizers)
+        settings.check_optimizers(self.optimizers, self.world_size)
 
     @override
     def on_train_end(self) -> None:

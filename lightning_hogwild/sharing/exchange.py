@@ -10,7 +10,7 @@ from lightning_hogwild.sharing.arena import Arena
 from lightning_hogwild.sharing.control import Field
 from lightning_hogwild.sharing.health import NAN_REMEDY
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import OVERLAP, NotFiniteError, Rule
+from lightning_hogwild.sharing.merge import NotFiniteError, Rule
 from lightning_hogwild.sharing.options import Options
 from lightning_hogwild.sharing.rows import RowCopy, Stamps, changes_rows_alone
 from lightning_hogwild.sharing.tally import Tally
@@ -52,8 +52,7 @@ class Exchanger:
             copy, kind = known.get(name), kinds[name]
             if copy is None or (type(copy), id(copy.tensor), id(copy.place.store)) != _identity(kind, place):
                 copy = self._make(kind, place, arena)
-            # A target network that all workers overwrite alike must move once, so there the overlap counts in full.
-            copy.overlap = OVERLAP if id(place.tensor) in owners else 1.0
+            copy.caution.optimized = id(place.tensor) in owners
             copies[name] = copy
         for name, copy in self.copies.items():
             if copies.get(name) is not copy:

@@ -4,10 +4,11 @@ With ``d = local - base``, the change since this worker last pulled, every rule 
 pulls. ``sum`` has ``w = 1`` and ``mean`` has ``w = 1 / workers``. ``auto`` chooses ``w`` for each row::
 
     u = shared - base - n * drift       # the others' n steps since then, less their steady part
-    w = clamp(1 - overlap * <d, u> / <d, d>, -1, 3)
+    w = clamp(1 - 0.85 * (1 - p ** 2) * <d, u> / <d, d>, -1, 3)
 
-So it holds back what the others have just done too, and lets steady progress add up. A row that no other worker has
-changed arrives whole.
+So it holds back what the others have just done too, and lets steady progress add up. ``p`` is the recent cosine
+between the others' change and the drift, for the whole tensor. It is near 1 at a low learning rate, where nothing
+overshoots and holding back would only cost progress. A row that no other worker has changed arrives whole.
 """
 
 from collections.abc import Iterator
@@ -17,10 +18,11 @@ import torch
 from torch import Tensor
 
 RULES = ("auto", "mean", "sum")
-OVERLAP = 0.7
-MEMORY = 0.97
+MEMORY = 0.98
 """What the drift keeps of its past at each of this worker's steps."""
 
+_CAUTION = 0.85
+_COSINE_MEMORY = 0.9
 _BLOCK = 1 << 15  # Elements merged at a time: the blocks of all arrays fit a core's cache together.
 _ONE = torch.ones((), dtype=torch.float32)
 _TINY = torch.finfo(torch.float32).tiny
@@ -28,6 +30,28 @@ _TINY = torch.finfo(torch.float32).tiny
 
 class NotFiniteError(ArithmeticError):
     """A change holds NaN or infinity. None of those values was written."""
+
+
+class Caution:
+    """The share of a tensor's overlap with the others' change that is held back."""
+
+    def __init__(self) -> None:
+        self.optimized = True
+        """False where no optimizer owns the tensor. A target network that all workers overwrite must move once."""
+        self._along = self._others = self._drift = 0.0
+
+    @property
+    def value(self) -> float:
+        if not self.optimized:
+            return 1.0
+        lengths = self._others * self._drift
+        return _CAUTION * (1 - max(self._along, 0) ** 2 / lengths) if 0 < lengths < torch.inf else _CAUTION
+
+    def observe(self, others: Tensor, drift: Tensor, others_steps: int, own_steps: int) -> None:
+        others, drift, kept = others.view(-1), drift.view(-1), _COSINE_MEMORY**own_steps
+        self._along = kept * self._along + others_steps * float(others.dot(drift))
+        self._others = kept * self._others + float(others.dot(others))
+        self._drift = kept * self._drift + others_steps**2 * float(drift.dot(drift))
 
 
 class Block(NamedTuple):
@@ -48,7 +72,7 @@ class Rule:
     def __init__(self, name: str, workers: int, period: int) -> None:
         self._adaptive = name == "auto"
         self._weight = 1 / workers if name == "mean" else 1.0
-        self._others_steps = 0
+        self._own_steps = self._others_steps = 0
         self._gain = 0.0
         self._mass = float((workers - 1) * period)
         self._scratch: dict[torch.dtype, Tensor] = {}
@@ -58,12 +82,12 @@ class Rule:
 
         The drift is a moving average for one step of the others, so that it holds when workers run at uneven speeds.
         """
-        self._others_steps = others_steps
+        self._own_steps, self._others_steps = own_steps, others_steps
         self._mass = self._mass * MEMORY**own_steps + others_steps
         self._gain = 1 / max(self._mass, 1.0)
 
     def new_drift(self, base: Tensor) -> Tensor | None:
-        return torch.zeros_like(base, dtype=working_dtype(base)) if self._adaptive else None
+        return base.new_zeros(base.shape, dtype=working_dtype(base)) if self._adaptive else None
 
     def block(self, local: Tensor, base: Tensor, shared: Tensor, drift: Tensor | None) -> Block:
         """Adds work arrays, in memory that all blocks reuse."""
@@ -72,8 +96,11 @@ class Rule:
             self._scratch[dtype] = torch.empty(3, max(size, _BLOCK), dtype=dtype, device="cpu")
         return Block(local, base, shared, drift, *self._scratch[dtype][:, :size].view(3, *base.shape))
 
-    def weigh(self, block: Block, overlap: float, *, sparse: bool = False) -> tuple[Tensor, bool]:
-        """Fills in ``block.change`` and moves the drift. Returns each row's weight, and whether all rows changed."""
+    def weigh(self, block: Block, caution: Caution, *, first: bool, sparse: bool = False) -> tuple[Tensor, bool]:
+        """Fills in ``block.change`` and moves the drift. Returns each row's weight, and whether all rows changed.
+
+        A tensor's ``first`` block stands for all of it in its caution.
+        """
         local, base, shared, drift, change, others, product = block
         _subtract(local, base, change)
         size = torch.mul(change, change, out=product).sum(1, keepdim=True)
@@ -90,6 +117,8 @@ class Rule:
         _subtract(shared, base, others)
         if odd:
             others.nan_to_num_(0, 0, 0)
+        if first:
+            caution.observe(others, drift, self._others_steps, self._own_steps)
         # Workers can have rows to themselves only where each leaves some out, or a vector stands alone.
         dense = whole and len(size) > 1 and not sparse
         contested = None if dense else torch.abs(others, out=product).sum(1, keepdim=True).sign_()
@@ -97,7 +126,7 @@ class Rule:
         along = torch.mul(change, others, out=product).sum(1, keepdim=True)
         if contested is not None:
             along.mul_(contested)
-        return torch.addcdiv(_ONE, along, size.clamp_min_(_TINY), value=-overlap).clamp_(-1, 3), whole
+        return torch.addcdiv(_ONE, along, size.clamp_min_(_TINY), value=-caution.value).clamp_(-1, 3), whole
 
 
 class Merger:
@@ -119,10 +148,10 @@ class Merger:
         self._base.copy_(self._shared)
         self._local.copy_(self._base)
 
-    def merge(self, overlap: float, *, as_correction: bool = False) -> None:
+    def merge(self, caution: Caution, *, as_correction: bool = False) -> None:
         """Leaves the shared values in the local tensor, or with ``as_correction`` what must be added to reach them."""
-        for block in self._blocks:
-            weight, whole = self._rule.weigh(block, overlap)
+        for index, block in enumerate(self._blocks):
+            weight, whole = self._rule.weigh(block, caution, first=index == 0)
             local, base, shared, _, change, _, _ = block
             if whole:
                 shared.addcmul_(change, weight)

@@ -81,8 +81,8 @@ class RowCopy(Copy):
         else:
             own = np.unique(torch.cat(self._touched).cpu().numpy()) if self._touched else news[:0]
         self._touched, self._check_all = [], False
-        for rows in self._in_chunks(own):
-            self._merge_rows(rows)
+        for index, rows in enumerate(self._in_chunks(own)):
+            self._merge_rows(rows, first=index == 0)
         for rows in self._in_chunks(news[~np.isin(news, own, kind="table")]):
             if torch.equal(self._read(rows), _select(self._base, rows, self._chunks[1])):
                 self._pull_rows(rows)
@@ -107,11 +107,11 @@ class RowCopy(Copy):
     def _in_chunks(self, rows: npt.NDArray[np.intp]) -> Iterator[Tensor]:
         return (torch.from_numpy(rows[start : start + self._height]) for start in range(0, len(rows), self._height))
 
-    def _merge_rows(self, rows: Tensor) -> None:
+    def _merge_rows(self, rows: Tensor, *, first: bool = False) -> None:
         drift = None if self._drift is None else _select(self._drift, rows, self._drift_chunk)
         base, shared = _select(self._base, rows, self._chunks[1]), _select(self._shared, rows, self._chunks[2])
         block = self._rule.block(self._read(rows), base, shared, drift)
-        weight, whole = self._rule.weigh(block, self.overlap, sparse=True)
+        weight, whole = self._rule.weigh(block, self.caution, first=first, sparse=True)
         if self._drift is not None and drift is not None:
             self._drift.index_copy_(0, rows, drift)
         changed = slice(None) if whole else block.change.any(1)

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from lightning_hogwild.sharing.control import ControlBlock, Fault, Field
-from lightning_hogwild.sharing.nodes.layout import Node, gather_objects
+from lightning_hogwild.sharing.nodes.layout import OUR_GROUPS, Node, gather_objects
 from lightning_hogwild.sharing.nodes.mirror import Mirror, StoreTickets
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,6 @@ class Team:
 
     def __init__(self, node_rank: int = 0) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group: Any = dist.group.WORLD
         self.node = node = Node(node_rank)
         self.control = ControlBlock(self.rank, self.size, node.members, node.gather)
         self._mirror = Mirror(self.control, node) if node.count > 1 else None
@@ -130,7 +129,9 @@ class Team:
             self._mirror.close()
         self.node.close()
         self.control.close()
-        self._group = None
 
     def _count_collectives(self) -> int:
-        return int(self._group._get_sequence_number_for_group())
+        """On the user's groups that hold every worker. Other groups' counts can't be compared."""
+        groups = list(dist.distributed_c10d._world.pg_names)
+        whole = (group for group in groups if group.size() == self.size and group.group_desc != OUR_GROUPS)
+        return sum(group._get_sequence_number_for_group() for group in whole)

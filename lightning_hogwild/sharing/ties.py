@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lightning_hogwild.sharing.arena import Arena
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import OVERLAP, Merger, Rule, mix_buffer
+from lightning_hogwild.sharing.merge import Caution, Merger, Rule, mix_buffer
 from lightning_hogwild.sharing.transfer import Transfer
 
 
@@ -50,7 +50,7 @@ class Copy(ABC):
         self.place = place
         self.tensor = place.tensor
         self.form = arena.forms[place.name]
-        self.overlap = OVERLAP
+        self.caution = Caution()
         self._shared = arena.shared(place.name)
         self._transfer = transfer
         self._on_host = self.tensor.device.type == "cpu"
@@ -120,7 +120,7 @@ class LocalCopy(_WholeCopy):
 
     @override
     def merge(self) -> None:
-        self._merger.merge(self.overlap)
+        self._merger.merge(self.caution)
         self._upload()
 
     @override
@@ -151,7 +151,7 @@ class OverlappedCopy(LocalCopy):
         self._transfer.copy(self._host, self._snapshot)
 
     def merge_snapshot(self) -> None:
-        self._merger.merge(self.overlap, as_correction=True)
+        self._merger.merge(self.caution, as_correction=True)
         self._transfer.copy(self._snapshot, self._host)
 
     def correct(self) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
+OUR_GROUPS = "lightning_hogwild"
 _NO_LIMIT = timedelta(days=365)  # The mirror's own limit notices a node that has gone silent.
 
 
@@ -45,7 +46,7 @@ class Node:
                 dist.destroy_process_group(self._groups.pop())
 
     def _new_group(self, ranks: list[int]) -> Any:
-        group = dist.new_group(ranks, timeout=_NO_LIMIT, backend="gloo")
+        group = dist.new_group(ranks, timeout=_NO_LIMIT, backend="gloo", group_desc=OUR_GROUPS)
         if dist.get_rank() not in ranks:
             return None
         self._groups.append(group)

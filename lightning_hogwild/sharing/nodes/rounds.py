@@ -4,7 +4,7 @@ Node i has changed its shared model by ``d_i`` since the last round. With ``S`` 
 their squared lengths and ``D`` the steady part of ``S``, the common model moves by ``w * S``, row by row::
 
     c = (<S, S> - Q - (1 - 1 / nodes) * <S, D>) / Q     # from -1 to nodes - 1: how far the nodes did the same
-    w = 1 / (1 + overlap * max(c, 0))
+    w = 1 / (1 + 0.7 * max(c, 0))
 
 ``sum`` has ``w = 1`` and ``mean`` has ``w = 1 / nodes``.
 """
@@ -16,9 +16,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hogwild.sharing.merge import MEMORY, OVERLAP, as_rows, mix_buffer, working_dtype
+from lightning_hogwild.sharing.merge import MEMORY, as_rows, mix_buffer, working_dtype
 from lightning_hogwild.sharing.rows import Stamps
 
+_CAUTION = 0.7
 _BLOCK = 1 << 18
 
 
@@ -83,7 +84,7 @@ class ParameterRounds:
         common = torch.linalg.vecdot(total, total).sub_(squares).sub_(steady).div_(squares).nan_to_num_(0, 0, 0)
         gain = 1 / max(self._mass, 1.0)
         drift.mul_(1 - gain * steps).add_(total, alpha=gain)
-        weight: Tensor = common.clamp_min_(0).mul_(OVERLAP).add_(1).reciprocal_()
+        weight: Tensor = common.clamp_min_(0).mul_(_CAUTION).add_(1).reciprocal_()
         return weight.unsqueeze(1)
 
     @staticmethod
