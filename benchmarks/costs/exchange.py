@@ -54,6 +54,11 @@ def _allocations(function: Callable[[], None]) -> dict[str, int]:
     return {"largest_tensor": max(sizes, default=0), "all_tensors": sum(sizes), "python_peak": python_peak}
 
 
+def _arrays(rule: str) -> int:
+    """The local copy, its base, the shared model, and for one rule the drift."""
+    return 4 if rule == "auto" else 3
+
+
 def _read_and_write(arrays: list[Tensor]) -> None:
     for array in arrays:
         array.add_(1)
@@ -68,7 +73,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
     exchange = _tie(network, optimizer, rule)
     floats = sum(parameter.numel() for parameter in network.parameters())
-    arrays = [torch.zeros(floats) for _ in range(3)]
+    arrays = [torch.zeros(floats) for _ in range(_arrays(rule))]
 
     def step(batch: list[Tensor]) -> None:
         optimizer.zero_grad()
@@ -104,12 +109,12 @@ def dense(report: Report, args: argparse.Namespace) -> None:
     table(
         f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
         [
-            *("rule", "exchange, ms", "read and write of 3 arrays, ms", "ratio"),
+            *("rule", "exchange, ms", "arrays", "their read and write, ms", "ratio"),
             *("largest new tensor, kB", "all new tensors, kB", "Python's peak, kB"),
         ],
         (
             [
-                *(rule, spread(run["exchange_ms"]), spread(run["plain_ms"])),
+                *(rule, spread(run["exchange_ms"]), _arrays(rule), spread(run["plain_ms"])),
                 ratio(median(run["exchange_ms"]), median(run["plain_ms"])),
                 *(f"{run[size] / 1e3:,.1f}" for size in ("largest_tensor", "all_tensors", "python_peak")),
             ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_hogwild.sharing.memory import Gather, share_memory
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _MAP_FIXED = 0x10  # The same on Linux and macOS, and missing from the mmap module.
 
 
@@ -30,6 +30,14 @@ class Form(NamedTuple):
     @property
     def numel(self) -> int:
         return torch.Size(self.shape).numel()
+
+    @property
+    def width(self) -> int:
+        """The elements in a row, which is a slice along dimension 0. A vector is one row."""
+        return torch.Size(self.shape[1:] if len(self.shape) > 1 else self.shape).numel()
+
+    def within(self, flat: Tensor, start: int) -> Tensor:
+        return flat[start : start + self.numel].as_strided(self.shape, self.stride)
 
     def fits(self, tensor: Tensor | None) -> bool:
         return tensor is not None and tensor.shape == self.shape and tensor.dtype == self.dtype
@@ -50,18 +58,28 @@ class Arena:
         self.forms = dict(forms)
         self._offsets = {}
         size = 0
-        for name, form in forms.items():
+        # Tensors with rows of one kind lie side by side, so that many small ones can be exchanged as one.
+        for name, form in sorted(forms.items(), key=lambda item: (str(item[1].dtype), item[1].width)):
             self._offsets[name] = size
-            size += -(-form.numel * form.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            size += -(-form.numel * form.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         self._file = share_memory(size, rank, gather)
         self._shared = self._file.map()
         self._window = self._file.map()
+
+    @property
+    def names_in_order(self) -> list[str]:
+        return list(self._offsets)
 
     def shared(self, name: str) -> Tensor:
         return self._tensor(self._shared, name)
 
     def shared_bytes(self) -> Tensor:
         return torch.frombuffer(self._shared, dtype=torch.uint8)
+
+    def span(self, first: str, last: str) -> Tensor:
+        """The shared elements from one tensor to another of the same type, with any gaps between them."""
+        dtype, end = self.forms[first].dtype, self.start(last) + self.forms[last].numel
+        return self.shared_bytes().view(dtype)[self.start(first) : end]
 
     def window(self, name: str) -> Tensor:
         return self._tensor(self._window, name)

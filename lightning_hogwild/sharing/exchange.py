@@ -1,16 +1,18 @@
 """A worker's exchanges of all the tensors that it has to itself."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hogwild.sharing.arena import Arena
+from lightning_hogwild.sharing.arena import ALIGNMENT, Arena
 from lightning_hogwild.sharing.control import Field
 from lightning_hogwild.sharing.health import NAN_REMEDY
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import NotFiniteError, Rule
+from lightning_hogwild.sharing.merge import BLOCK, NotFiniteError, Rule
 from lightning_hogwild.sharing.options import Options
 from lightning_hogwild.sharing.rows import RowCopy, Stamps, changes_rows_alone
 from lightning_hogwild.sharing.tally import Tally
@@ -29,7 +31,7 @@ class Exchanger:
         self.period = options.period(team.node.size)
         self._rule = Rule(options.merge, team.node.size, self.period)
         self._transfer = transfer_for(device)
-        self.copies: dict[str, Copy] = {}
+        self._copies: list[Copy] = []
         self.stamps: Arena | None = None
         self.steps = 0
         """The optimizer steps that this worker has taken."""
@@ -37,28 +39,27 @@ class Exchanger:
         self._overlapped: list[OverlappedCopy] = []
         self._in_flight: int | None = None  # The steps in a snapshot that is on its way to the host.
         self._steps_merged = self._others_steps_seen = 0
+        self._merging = False
 
     def tie(self, places: Mapping[str, Place], owners: Mapping[int, Optimizer], arena: Arena) -> None:
         """Makes copies of these tensors, keeping those that still hold. All workers call it."""
         node = self._team.node
         kinds = {name: self._kind(place, owners.get(id(place.tensor))) for name, place in places.items()}
         forms = {name: Stamps.form(arena.forms[name]) for name, kind in kinds.items() if kind is RowCopy}
-        known = dict(self.copies) if arena is self._arena else {}
+        known = {_identity(type(c), c.places, c.tensors): c for c in self._copies} if arena is self._arena else {}
         if forms != (self.stamps.forms if self.stamps else {}):
             self.stamps, known = Arena(forms, node.rank, node.gather) if forms else None, {}
-        copies: dict[str, Copy] = {}
+        copies = []
+        for run in _runs(places, kinds, owners, arena):
+            kind, tensors = kinds[run[0].name], [place.tensor for place in run]
+            copy = known.get(_identity(kind, run, tensors)) or self._make(kind, run, arena)
+            copy.caution.optimized = id(tensors[0]) in owners
+            copies.append(copy)
+        for copy in set(self._copies) - set(copies):
+            copy.release()
         # Parameters go first, so that a bad update stops the exchange before its statistics enter a buffer.
-        for name, place in sorted(places.items(), key=lambda item: not item[1].is_parameter):
-            copy, kind = known.get(name), kinds[name]
-            if copy is None or (type(copy), id(copy.tensor), id(copy.place.store)) != _identity(kind, place):
-                copy = self._make(kind, place, arena)
-            copy.caution.optimized = id(place.tensor) in owners
-            copies[name] = copy
-        for name, copy in self.copies.items():
-            if copies.get(name) is not copy:
-                copy.release()
-        self.copies, self._arena = copies, arena
-        self._overlapped = [copy for copy in copies.values() if isinstance(copy, OverlappedCopy)]
+        self._copies, self._arena = sorted(copies, key=lambda copy: isinstance(copy, BufferCopy)), arena
+        self._overlapped = [copy for copy in copies if isinstance(copy, OverlappedCopy)]
         self._tally.has_local_copies = any(kind is not BufferCopy for kind in kinds.values())
 
     @property
@@ -68,10 +69,9 @@ class Exchanger:
     def start(self) -> bool:
         """Exchanges, and says whether that is done. If not, :meth:`finish` must follow the next batch."""
         if not self._overlapped:
-            self._exchange(self.copies.values(), self.steps)
+            self._exchange()
             return True
         for copy in self._overlapped:
-            copy.find()
             copy.take_snapshot()
         self._transfer.after_compute()
         for copy in self._overlapped:
@@ -90,30 +90,35 @@ class Exchanger:
         self._transfer.before_compute()
         for copy in self._overlapped:
             copy.correct()
-        self._merge([copy for copy in self.copies.values() if not isinstance(copy, OverlappedCopy)])
+        self._merge([copy for copy in self._copies if not isinstance(copy, OverlappedCopy)])
         self._team.control.set(Field.MERGED, steps)
 
     def flush(self) -> None:
         """Brings every change so far to the shared model, and takes the others'."""
+        if self._merging:  # An error broke off the last exchange, and left work values in the copies.
+            return
         self.finish()
-        for copy in self.copies.values():
+        for copy in self._copies:
             if isinstance(copy, RowCopy):
                 copy.check_all_rows()
-        self._exchange(self.copies.values(), self.steps)
+        self._exchange()
 
     def pull(self) -> None:
         """Takes the shared model's values into the copies."""
         self._in_flight = None
-        for copy in self._download(self.copies.values()):
+        self._download(self._copies)
+        for copy in self._copies:
             copy.pull()
         self._transfer.before_compute()
         self._count_others_steps()
 
     def release(self) -> None:
+        if self._merging:
+            self.pull()
         self._transfer.wait()
-        for copy in self.copies.values():
+        for copy in self._copies:
             copy.release()
-        self.copies, self._overlapped, self.stamps, self._arena = {}, [], None, None
+        self._copies, self._overlapped, self.stamps, self._arena = [], [], None, None
 
     def _kind(self, place: Place, owner: Optimizer | None) -> type[Copy]:
         if not place.is_trainable:
@@ -124,19 +129,21 @@ class Exchanger:
         overlaps = self._transfer.overlaps and self.period > 1 and not place.tensor.is_cpu
         return OverlappedCopy if overlaps and place.tensor.dtype.itemsize >= 4 else LocalCopy
 
-    def _make(self, kind: type[Copy], place: Place, arena: Arena) -> Copy:
+    def _make(self, kind: type[Copy], run: list[Place], arena: Arena) -> Copy:
         if issubclass(kind, LocalCopy):
-            return kind(place, arena, self._transfer, self._rule)
+            return kind(run, arena, self._transfer, self._rule)
         if kind is RowCopy and self.stamps:
             node = self._team.node
-            stamps = Stamps(self.stamps.shared(place.name), node.rank, node.size + 1)  # The last is the nodes' link.
-            return RowCopy(place, arena, self._transfer, self._rule, stamps)
-        return BufferCopy(place, arena, self._transfer)
+            stamps = Stamps(self.stamps.shared(run[0].name), node.rank, node.size + 1)  # The last is the nodes' link.
+            return RowCopy(run[0], arena, self._transfer, self._rule, stamps)
+        return BufferCopy(run, arena, self._transfer)
 
-    def _exchange(self, copies: Iterable[Copy], steps: int) -> None:
-        self._begin(steps)
-        self._merge(copies)
-        self._team.control.set(Field.MERGED, steps)
+    def _exchange(
+        self,
+    ) -> None:
+        self._begin(self.steps)
+        self._merge(self._copies)
+        self._team.control.set(Field.MERGED, self.steps)
 
     def _begin(self, steps: int) -> None:
         own, others, tally = steps - self._steps_merged, self._count_others_steps(), self._tally
@@ -145,29 +152,30 @@ class Exchanger:
         tally.updates += own
         tally.missed += others * (own if tally.has_local_copies else min(own, 1))
 
-    def _merge(self, copies: Iterable[Copy]) -> None:
+    def _merge(self, copies: list[Copy]) -> None:
         if copies:
-            self._merge_each(self._download(copies), lambda copy: copy.merge())
+            self._download(copies)
+            self._merge_each(copies, lambda copy: copy.merge())
             self._transfer.before_compute()
 
     def _merge_each(self, copies: Iterable[C], merge: Callable[[C], None]) -> None:
+        self._merging = True
         for copy in copies:
             try:
-                merge(copy)
+                with np.errstate(all="ignore"):
+                    merge(copy)
             except NotFiniteError:
                 raise FloatingPointError(
-                    f"Rank {self._team.rank}'s update made the parameter '{copy.place.name}' NaN or infinite. "
+                    f"Rank {self._team.rank}'s update made the parameter '{copy.name_of_spoilt()}' NaN or infinite. "
                     f"Those values were kept out of the shared model. {NAN_REMEDY}"
                 ) from None
+        self._merging = False
 
-    def _download(self, copies: Iterable[Copy]) -> list[Copy]:
-        """The copies that can be exchanged, ready on the host. A resized buffer stays private until they meet."""
-        ready = [copy for copy in copies if copy.find()]
+    def _download(self, copies: Iterable[Copy]) -> None:
         self._transfer.after_compute()
-        for copy in ready:
+        for copy in copies:
             copy.download()
         self._transfer.wait()
-        return ready
 
     def _count_others_steps(self) -> int:
         """The steps that the other workers have merged since the last count."""
@@ -176,5 +184,30 @@ class Exchanger:
         return self._others_steps_seen - before
 
 
-def _identity(kind: type[Copy], place: Place) -> tuple[type[Copy], int, int]:
-    return kind, id(place.tensor), id(place.store)
+def _runs(
+    places: Mapping[str, Place], kinds: Mapping[str, type[Copy]], owners: Mapping[int, Optimizer], arena: Arena
+) -> Iterator[list[Place]]:
+    """Bundles small tensors that are alike and neighbours in the arena. One by one, Python would take all the time."""
+    run: list[Place] = []
+    likeness, end = None, 0
+    for name in filter(places.__contains__, arena.names_in_order):
+        place, form, kind = places[name], arena.forms[name], kinds[name]
+        if form.numel == 0:
+            continue
+        in_rows = len(form.shape) < 2 or form.stride[0] == form.width
+        small = kind is not RowCopy and form.numel < BLOCK and (in_rows or kind is BufferCopy)
+        rows = None if kind is BufferCopy else (form.width, id(place.tensor) in owners)
+        alike = (kind, form.dtype, place.tensor.device, rows) if small else None
+        # A gap of less than the alignment holds no other tensor. Buffers may span it, but a matrix of rows can't.
+        gap = (arena.start(name) - end) * form.dtype.itemsize
+        if run and (alike is None or alike != likeness or gap > (ALIGNMENT - 1 if kind is BufferCopy else 0)):
+            yield run
+            run = []
+        run.append(place)
+        likeness, end = alike, arena.start(name) + form.numel
+    if run:
+        yield run
+
+
+def _identity(kind: type[Copy], places: Sequence[Place], tensors: Sequence[Tensor]) -> tuple[object, ...]:
+    return kind, *((place.name, id(place.store), id(tensor)) for place, tensor in zip(places, tensors, strict=True))

@@ -15,7 +15,7 @@ _SAMPLES = 16
 
 
 class Probe:
-    """A check cheap enough for every step: a few elements of each tensor, and the sparse gradients.
+    """A check cheap enough for every step: a few elements of each dense tensor, and the sparse gradients.
 
     A NaN from a backward pass fills whole rows and all earlier layers, so the sample nearly always holds one. Any
     other spreads within a step or two, or is found by the full scan at the next meeting point.
@@ -24,6 +24,8 @@ class Probe:
     def __init__(self, arena: Arena, aliases: Sequence[Alias]) -> None:
         indices = defaultdict(list)
         for alias in aliases:
+            if alias.place.sparse:
+                continue
             size = alias.tensor.numel()
             spread = torch.linspace(0, size - 1, min(size, _SAMPLES), dtype=torch.float64, device="cpu").long()
             indices[alias.tensor.dtype].append(arena.start(alias.place.name) + spread)
@@ -32,7 +34,8 @@ class Probe:
 
     def suspects_nan(self) -> bool:
         values = [flat.index_select(0, index) for flat, index in self._samples]
-        values += [table.grad._values() for table in self._sparse if table.grad is not None and table.grad.is_sparse]
+        gradients = [table.grad for table in self._sparse if table.grad is not None]
+        values += [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
         return any(map(_may_hold_nan, values))
 
 

@@ -11,20 +11,24 @@ between the others' change and the drift, for the whole tensor. It is near 1 at 
 overshoots and holding back would only cost progress. A row that no other worker has changed arrives whole.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 RULES = ("auto", "mean", "sum")
 MEMORY = 0.98
 """What the drift keeps of its past at each of this worker's steps."""
+BLOCK = 1 << 17
+"""Elements merged at a time: enough to hide Python's overhead, and few enough to stay in the caches."""
+
+Array = npt.NDArray[Any]
 
 _CAUTION = 0.85
 _COSINE_MEMORY = 0.9
-_BLOCK = 1 << 15  # Elements merged at a time: the blocks of all arrays fit a core's cache together.
-_ONE = torch.ones((), dtype=torch.float32)
+_MOSTLY = 0.75
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -47,23 +51,23 @@ class Caution:
         lengths = self._others * self._drift
         return _CAUTION * (1 - max(self._along, 0) ** 2 / lengths) if 0 < lengths < torch.inf else _CAUTION
 
-    def observe(self, others: Tensor, drift: Tensor, others_steps: int, own_steps: int) -> None:
-        others, drift, kept = others.view(-1), drift.view(-1), _COSINE_MEMORY**own_steps
-        self._along = kept * self._along + others_steps * float(others.dot(drift))
-        self._others = kept * self._others + float(others.dot(others))
-        self._drift = kept * self._drift + others_steps**2 * float(drift.dot(drift))
+    def observe(self, others: Array, drift: Array, others_steps: int, own_steps: int) -> None:
+        kept = _COSINE_MEMORY**own_steps
+        self._along = kept * self._along + others_steps * float(np.vecdot(others, drift).sum())
+        self._others = kept * self._others + float(np.vecdot(others, others).sum())
+        self._drift = kept * self._drift + others_steps**2 * float(np.vecdot(drift, drift).sum())
 
 
-class Block(NamedTuple):
-    """Some rows of a tensor, and work arrays of that shape."""
+class Block:
+    """Some rows of a tensor. Without scratch, the rule works in the local and base rows, which a pull overwrites."""
 
-    local: Tensor
-    base: Tensor
-    shared: Tensor
-    drift: Tensor | None
-    change: Tensor
-    others: Tensor
-    product: Tensor
+    def __init__(
+        self, local: Tensor, base: Tensor, shared: Tensor, drift: Tensor | None, scratch: Tensor | None
+    ) -> None:
+        self.local, self.base, self.shared, self.drift = local, base, shared, drift
+        self.change, self.others = (local, base) if scratch is None else (scratch[0], scratch[1])
+        # NumPy has a fused dot product of rows, and less overhead on the small arrays that follow from it.
+        self.change_array, self.others_array = self.change.numpy(), self.others.numpy()
 
 
 class Rule:
@@ -87,93 +91,81 @@ class Rule:
         self._gain = 1 / max(self._mass, 1.0)
 
     def new_drift(self, base: Tensor) -> Tensor | None:
-        return base.new_zeros(base.shape, dtype=working_dtype(base)) if self._adaptive else None
+        return torch.zeros_like(base, dtype=working_dtype(base)) if self._adaptive else None
 
-    def block(self, local: Tensor, base: Tensor, shared: Tensor, drift: Tensor | None) -> Block:
-        """Adds work arrays, in memory that all blocks reuse."""
+    def block(
+        self, local: Tensor, base: Tensor, shared: Tensor, drift: Tensor | None, keep_local: bool = False
+    ) -> Block:
+        """Adds work arrays where they are needed, in memory that all blocks reuse."""
         size, dtype = base.numel(), working_dtype(base)
+        if dtype == base.dtype and not keep_local:
+            return Block(local, base, shared, drift, None)
         if dtype not in self._scratch or self._scratch[dtype].shape[1] < size:
-            self._scratch[dtype] = torch.empty(3, max(size, _BLOCK), dtype=dtype, device="cpu")
-        return Block(local, base, shared, drift, *self._scratch[dtype][:, :size].view(3, *base.shape))
+            self._scratch[dtype] = torch.empty(2, max(size, BLOCK), dtype=dtype, device="cpu")
+        return Block(local, base, shared, drift, self._scratch[dtype][:, :size].view(2, *base.shape))
 
-    def weigh(self, block: Block, caution: Caution, *, first: bool, sparse: bool = False) -> tuple[Tensor, bool]:
-        """Fills in ``block.change`` and moves the drift. Returns each row's weight, and whether all rows changed.
+    def weigh(self, block: Block, caution: Caution, *, first: bool) -> tuple[Tensor, npt.NDArray[np.bool_]]:
+        """Fills in ``block.change`` and moves the drift. Returns each row's weight, and whether it has changed.
 
         A tensor's ``first`` block stands for all of it in its caution.
         """
-        local, base, shared, drift, change, others, product = block
-        _subtract(local, base, change)
-        size = torch.mul(change, change, out=product).sum(1, keepdim=True)
-        smallest, largest = map(float, torch.aminmax(size))
-        odd = not largest < torch.inf
+        change, others, drift = block.change_array, block.others_array, block.drift
+        _subtract(block.local, block.base, block.change)
+        size = np.vecdot(change, change)
+        odd = not size.max() < np.inf
         if odd:  # Either a bad update, or an infinity that the parameter has always held.
-            change.masked_fill_(local == base, 0)
-            size = change.square().sum(1, keepdim=True)
-            if not size.isfinite().all():
+            block.change.masked_fill_(block.base.isinf(), 0)
+            if not np.isfinite(size := np.vecdot(change, change)).all():
                 raise NotFiniteError
-        whole = smallest > 0
+        changed = size > 0
         if drift is None:
-            return size.fill_(self._weight), whole
-        _subtract(shared, base, others)
+            return torch.from_numpy(np.full_like(size, self._weight)[:, None]), changed
+        _subtract(block.shared, block.base, block.others)
         if odd:
-            others.nan_to_num_(0, 0, 0)
+            block.others.nan_to_num_(0, 0, 0)
         if first:
-            caution.observe(others, drift, self._others_steps, self._own_steps)
-        # Workers can have rows to themselves only where each leaves some out, or a vector stands alone.
-        dense = whole and len(size) > 1 and not sparse
-        contested = None if dense else torch.abs(others, out=product).sum(1, keepdim=True).sign_()
-        drift.add_(others.sub_(drift, alpha=self._others_steps), alpha=self._gain)
-        along = torch.mul(change, others, out=product).sum(1, keepdim=True)
-        if contested is not None:
-            along.mul_(contested)
-        return torch.addcdiv(_ONE, along, size.clamp_min_(_TINY), value=-caution.value).clamp_(-1, 3), whole
+            caution.observe(others, drift.numpy(), self._others_steps, self._own_steps)
+        if not others[:, others.shape[1] // 2].all():  # One column nearly always shows that all rows are contested.
+            size[np.vecdot(others, others) == 0] = np.inf
+        drift.add_(block.others.sub_(drift, alpha=self._others_steps), alpha=self._gain)
+        weight = 1 - caution.value * np.vecdot(change, others) / np.maximum(size, _TINY)
+        return torch.from_numpy(np.minimum(np.maximum(weight, -1), 3)[:, None]), changed
 
 
 class Merger:
-    """Merges one host tensor into its shared twin, in place and block by block. Both have the same dense layout."""
+    """Merges a host matrix into its shared twin, in place and block by block."""
 
-    def __init__(self, rule: Rule, local: Tensor, shared: Tensor) -> None:
-        self._rule = rule
-        self._shared = as_rows(shared)
-        self._base = torch.empty_like(self._shared)
-        self._drift = rule.new_drift(self._base)
-        self.bind(local)
-
-    def bind(self, local: Tensor) -> None:
-        """Follows the local copy to other memory."""
-        self._local = as_rows(local)
-        self._blocks = list(self._split())
+    def __init__(self, rule: Rule, local: Tensor, shared: Tensor, *, can_correct: bool) -> None:
+        self._rule, self._local, self._shared = rule, local, shared
+        self._base = torch.empty_like(shared)
+        drift, height = rule.new_drift(self._base), max(1, BLOCK // local.shape[1])
+        parts = (slice(start, start + height) for start in range(0, len(local), height))
+        self._blocks = [
+            rule.block(local[rows], self._base[rows], shared[rows], None if drift is None else drift[rows], can_correct)
+            for rows in parts
+        ]
 
     def pull(self) -> None:
-        self._base.copy_(self._shared)
-        self._local.copy_(self._base)
+        self._local.copy_(self._base.copy_(self._shared))
 
-    def merge(self, caution: Caution, *, as_correction: bool = False) -> None:
-        """Leaves the shared values in the local tensor, or with ``as_correction`` what must be added to reach them."""
+    def merge(self, caution: Caution, *, corrects: bool = False) -> None:
+        """Leaves the shared values in the local matrix, or with ``corrects`` what must be added to reach them."""
         for index, block in enumerate(self._blocks):
-            weight, whole = self._rule.weigh(block, caution, first=index == 0)
-            local, base, shared, _, change, _, _ = block
-            if whole:
-                shared.addcmul_(change, weight)
-            else:  # Adding zero to a row would race with a worker that really changes it.
-                rows = torch.abs(change, out=block.product).sum(1).nonzero().squeeze(1)
-                shared.index_add_(0, rows, change.mul_(weight)[rows].to(shared.dtype))
-            base.copy_(shared)
-            if as_correction:
-                torch.sub(base, local, out=local).nan_to_num_(0)
+            weight, changed = self._rule.weigh(block, caution, first=index == 0)
+            if np.count_nonzero(changed) > _MOSTLY * len(changed):
+                block.shared.addcmul_(block.change, weight)
+            else:  # Adding zero to a row would race with a worker whose own row it is.
+                rows = torch.from_numpy(np.flatnonzero(changed))
+                block.shared.index_add_(0, rows, block.change.mul_(weight)[rows].to(block.shared.dtype))
+            block.base.copy_(block.shared)
+            if corrects:
+                torch.sub(block.base, block.local, out=block.local).nan_to_num_(0)
             else:
-                local.copy_(base)
-
-    def _split(self) -> Iterator[Block]:
-        height = max(1, _BLOCK // self._local.shape[1])
-        for start in range(0, len(self._local), height):
-            rows = slice(start, start + height)
-            drift = None if self._drift is None else self._drift[rows]
-            yield self._rule.block(self._local[rows], self._base[rows], self._shared[rows], drift)
+                block.local.copy_(block.base)
 
 
-def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> None:
-    """Brings a buffer's changed elements to the shared model, and pulls.
+def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> bool:
+    """Brings a buffer's changed elements to the shared model, pulls, and says whether anything had changed.
 
     Adding up changes could make a variance negative. So an element takes this worker's value, or, if it is a float
     that another worker has changed as well, the mean of the two.
@@ -188,8 +180,10 @@ def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> None:
             shared.copy_(mine)
         else:
             shared[changed] = mine[changed]
-    if not (torch.equal(shared, base) and torch.equal(local, base)):
-        local.copy_(base.copy_(shared))
+    elif torch.equal(shared, base):
+        return False
+    local.copy_(base.copy_(shared))
+    return True
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -132,6 +132,6 @@ class Team:
 
     def _count_collectives(self) -> int:
         """On the user's groups that hold every worker. Other groups' counts can't be compared."""
-        groups = list(dist.distributed_c10d._world.pg_names)
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_names)
         whole = (group for group in groups if group.size() == self.size and group.group_desc != OUR_GROUPS)
         return sum(group._get_sequence_number_for_group() for group in whole)

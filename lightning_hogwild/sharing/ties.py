@@ -1,14 +1,16 @@
 """The ways in which a worker's tensor is tied to its twin in the shared model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hogwild.sharing.arena import Arena
+from lightning_hogwild.sharing.arena import Arena, Form
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import Caution, Merger, Rule, mix_buffer
+from lightning_hogwild.sharing.merge import Caution, Merger, Rule, as_rows, mix_buffer
 from lightning_hogwild.sharing.transfer import Transfer
 
 
@@ -41,34 +43,21 @@ class Alias:
 
 
 class Copy(ABC):
-    """The worker has the tensor to itself, on any device, and exchanges it with the shared model.
+    """Tensors that the worker has to itself, on any device, and exchanges with the shared model as one.
 
-    An exchange is :meth:`download` for all tensors, one wait for the transfer, then :meth:`merge` for all.
+    An exchange is :meth:`download` for all copies, one wait for the transfer, then :meth:`merge` for all.
     """
 
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer) -> None:
-        self.place = place
-        self.tensor = place.tensor
-        self.form = arena.forms[place.name]
+    def __init__(self, places: Sequence[Place], transfer: Transfer) -> None:
+        self.places = places
+        self.tensors = [place.tensor for place in places]
         self.caution = Caution()
-        self._shared = arena.shared(place.name)
         self._transfer = transfer
-        self._on_host = self.tensor.device.type == "cpu"
-        if self._on_host:
-            self._move_to_private_memory()
+        self._on_host = self.tensors[0].is_cpu
 
-    def find(self) -> bool:
-        """Follows a buffer that was rebound, and says whether it still fits. A parameter must stay the one it was."""
-        tensor = self.place.store.get(self.place.key)
-        fits = self.form.fits(tensor)
-        if self.place.is_parameter and not (fits and tensor is self.tensor):
-            raise_untied(self.place, self.tensor)
-        if fits:
-            self.tensor = self.place.tensor
-        return fits
-
-    def download(self) -> None:  # noqa: B027
-        """Starts to bring the tensor to the host."""
+    @abstractmethod
+    def download(self) -> None:
+        """Finds the tensors, which user code may have moved, and starts to bring them to the host."""
 
     @abstractmethod
     def merge(self) -> None: ...
@@ -78,45 +67,52 @@ class Copy(ABC):
         """Takes the shared model's values, dropping any change since the last exchange."""
 
     def release(self) -> None:  # noqa: B027
-        """Undoes whatever ties the tensor."""
+        """Undoes whatever ties the tensors."""
 
-    def _move_to_private_memory(self) -> None:
-        """Memory that torch doesn't own outright may be another worker's too, as after ``share_memory()``."""
-        tensor = self.tensor
-        if tensor.stride() != self.form.stride or tensor.is_shared() or not tensor.untyped_storage().resizable():
-            self.place.point_at(self.form.empty().copy_(tensor.data))
+    def name_of_spoilt(self) -> str:
+        """The tensor to blame when a merge has found NaN or infinity."""
+        return next((place for place in self.places if not place.tensor.isfinite().all()), self.places[0]).name
 
 
-class _WholeCopy(Copy):
-    """All of the tensor moves in every exchange: through a buffer on the host, unless it lies there anyway."""
+class _Span(Copy):
+    """Neighbours in the arena, with one host buffer that is laid out like them."""
 
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer) -> None:
-        super().__init__(place, arena, transfer)
-        self._host = self.tensor.data if self._on_host else transfer.buffer(self.form)
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer) -> None:
+        super().__init__(places, transfer)
+        self._shared = arena.span(places[0].name, places[-1].name)
+        self._forms = [arena.forms[place.name] for place in places]
+        self._starts = [arena.start(place.name) - arena.start(places[0].name) for place in places]
+        whole = Form.of(self._shared)
+        self._host = (whole.empty() if self._on_host else transfer.buffer(whole)).zero_()
+        self._views = self._split(self._host)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return [form.within(flat, start) for form, start in zip(self._forms, self._starts, strict=True)]
+
+
+class LocalCopy(_Span):
+    """Parameters, whose change is merged by the rule. On CPU they lie in the host buffer itself."""
+
+    _can_correct = False
+
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule) -> None:
+        super().__init__(places, arena, transfer)
+        if len(places) == 1:
+            local, shared = as_rows(self._views[0]), as_rows(arena.shared(places[0].name))
+        else:
+            local, shared = (as_rows(flat.view(-1, self._forms[0].width)) for flat in (self._host, self._shared))
+        self._addresses = [view.data_ptr() for view in self._views]
+        if self._on_host:
+            self._views = [_with_own_storage(view) for view in self._views]
+            self._find()
+        self._merger = Merger(rule, local, shared, can_correct=self._can_correct)
 
     @override
     def download(self) -> None:
+        self._find()
         if not self._on_host:
-            self._transfer.copy(self._host, self.tensor.data)
-        elif self.tensor.data_ptr() != self._host.data_ptr():  # User code has moved it.
-            if self.tensor.stride() != self.form.stride:
-                self._move_to_private_memory()
-            self._rebind(self.tensor.data)
-
-    def _upload(self) -> None:
-        if not self._on_host:
-            self._transfer.copy(self.tensor.data, self._host)
-
-    def _rebind(self, host: Tensor) -> None:
-        self._host = host
-
-
-class LocalCopy(_WholeCopy):
-    """A parameter, whose change is merged by the rule."""
-
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer, rule: Rule) -> None:
-        super().__init__(place, arena, transfer)
-        self._merger = Merger(rule, self._host, self._shared)
+            for view, tensor in zip(self._views, self.tensors, strict=True):
+                self._transfer.copy(view, tensor.data)
 
     @override
     def merge(self) -> None:
@@ -129,9 +125,25 @@ class LocalCopy(_WholeCopy):
         self._upload()
 
     @override
-    def _rebind(self, host: Tensor) -> None:
-        super()._rebind(host)
-        self._merger.bind(host)
+    def release(self) -> None:
+        for place, tensor, address in zip(self.places, self.tensors, self._addresses, strict=True):
+            if place.store.get(place.key) is tensor and tensor.data_ptr() == address:
+                place.point_at(tensor.detach().clone())
+
+    def _find(self) -> None:
+        for index, (place, tensor, address) in enumerate(zip(self.places, self.tensors, self._addresses, strict=True)):
+            if place.store.get(place.key) is not tensor:
+                raise_untied(place, tensor)
+            if tensor.data_ptr() != address:
+                if not self._forms[index].fits(tensor):
+                    raise_untied(place, tensor)
+                if self._on_host:
+                    place.point_at(self._views[index].copy_(tensor.data))
+
+    def _upload(self) -> None:
+        if not self._on_host:
+            for view, tensor in zip(self._views, self.tensors, strict=True):
+                self._transfer.copy(tensor.data, view)
 
 
 class OverlappedCopy(LocalCopy):
@@ -140,40 +152,64 @@ class OverlappedCopy(LocalCopy):
     A snapshot goes to the host, and a correction comes back in its place. Adding that keeps the step in between.
     """
 
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer, rule: Rule) -> None:
-        super().__init__(place, arena, transfer, rule)
-        self._snapshot = self.form.empty(self.tensor.device)
+    _can_correct = True
+
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule) -> None:
+        super().__init__(places, arena, transfer, rule)
+        self._snapshot = torch.empty_like(self._host, device=self.tensors[0].device)
+        self._snapshot_views = self._split(self._snapshot)
 
     def take_snapshot(self) -> None:
-        self._snapshot.copy_(self.tensor.data)
+        self._find()
+        torch._foreach_copy_(self._snapshot_views, [tensor.data for tensor in self.tensors])
 
     def download_snapshot(self) -> None:
         self._transfer.copy(self._host, self._snapshot)
 
     def merge_snapshot(self) -> None:
-        self._merger.merge(self.caution, as_correction=True)
+        self._merger.merge(self.caution, corrects=True)
         self._transfer.copy(self._snapshot, self._host)
 
     def correct(self) -> None:
-        self.tensor.data.add_(self._snapshot)
+        torch._foreach_add_([tensor.data for tensor in self.tensors], self._snapshot_views)
 
 
-class BufferCopy(_WholeCopy):
-    """A buffer, or an integer parameter, whose values are mixed. Modules rebind buffers, so none is aliased."""
+class BufferCopy(_Span):
+    """Buffers and integer parameters, whose values are mixed. Modules rebind buffers, so each is looked up anew."""
 
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer) -> None:
-        super().__init__(place, arena, transfer)
-        self._base = self.form.empty()
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer) -> None:
+        super().__init__(places, arena, transfer)
+        self._base = torch.zeros_like(self._host, pin_memory=False)
+        self._found: list[tuple[Tensor, Tensor]] = []
+
+    @override
+    def download(self) -> None:
+        self._found = []
+        for place, form, view in zip(self.places, self._forms, self._views, strict=True):
+            if form.fits(place.store.get(place.key)):  # A resized buffer stays private until the workers meet.
+                self._found.append((view, place.tensor.data))
+        for view, tensor in self._found:
+            self._transfer.copy(view, tensor)
 
     @override
     def merge(self) -> None:
-        mix_buffer(self._host, self._base, self._shared)
-        self._upload()
+        if mix_buffer(self._host, self._base, self._shared):
+            self._upload()
 
     @override
     def pull(self) -> None:
         self._host.copy_(self._base.copy_(self._shared))
         self._upload()
+
+    def _upload(self) -> None:
+        for view, tensor in self._found:
+            self._transfer.copy(tensor, view)
+
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """The same memory. With a common storage, saving one parameter would write all its neighbours."""
+    memory = view.as_strided((view.numel(),), (1,)).view(torch.uint8).numpy()
+    return torch.frombuffer(memory, dtype=view.dtype).as_strided(view.shape, view.stride())
 
 
 def raise_untied(place: Place, tied: Tensor) -> NoReturn:

@@ -69,7 +69,7 @@ class ParameterRounds:
             correction = move.sub_(block.own)
             block.shared.add_(correction)
             if block.stamps:
-                block.stamps.mark(correction.any(1).nonzero().squeeze(1) + block.first_row)
+                block.stamps.mark(correction.any(1).nonzero().squeeze(1).numpy() + block.first_row)
 
     def settle(self) -> None:
         """Removes rounding errors, once no worker trains and the last change has been applied."""
