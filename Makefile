@@ -44,4 +44,4 @@ $(VENV)/.dev: requirements-dev.txt requirements-demo.txt | $(BIN)/python
 	touch $@
 
 $(OLDEST_LIGHTNING): | $(VENV)/.dev
-	$(BIN)/pip install --quiet --no-deps --target $@ lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==1.8.0
+	$(BIN)/pip install --quiet --no-deps --target $@ lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==1.8.0 numpy==2.0.2

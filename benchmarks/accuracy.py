@@ -1,6 +1,6 @@
 """Fashion-MNIST accuracy as workers are added, with one device's hyper-parameters: one epoch, batch 32, decayed rate.
 
-  defaults  an MLP with three optimizer settings: the strategy's defaults and local copies against one device
+  defaults  an MLP with four optimizer settings: the strategy's defaults and local copies against one device
   grid      three networks at a tuned and a low rate: workers against merge rule and period, beside DDP
 
 Workers that outnumber the cores take turns, so their updates are less stale than on a core each.
@@ -17,7 +17,7 @@ from benchmarks.report import Parser, Report, accuracy_against, table
 from benchmarks.workloads import Workload
 
 NETWORKS = {
-    "mlp": (partial(workloads.mlp, 128), "momentum", {"tuned": 0.03, "low": 0.002}),
+    "mlp": (workloads.small_mlp, "momentum", {"tuned": 0.03, "low": 0.002}),
     "batchnorm": (workloads.batchnorm_convnet, "momentum", {"tuned": 0.03, "low": 0.002}),
     "transformer": (workloads.transformer, "adam", {"tuned": 0.004, "low": 0.0002}),
 }

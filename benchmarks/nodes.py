@@ -33,12 +33,17 @@ def _accuracy(report: Report, args: argparse.Namespace) -> None:
         workload = replace(settings[name].cut(args.samples), epochs=args.epochs)
         for kind in args.contenders:
             labels = {"suite": "accuracy", "workload": name, "contender": kind}
+            rules = args.rules if kind == "hogwild" else ["auto"]
             for seed in range(args.seeds):
-                for nodes in (1, 2):
-                    accuracy = final_quality(workload, Contender(kind, WORKERS, hosts=(Host(),) * nodes), seed)
-                    report.add(labels | {"nodes": nodes, "seed": seed}, accuracy=accuracy)
-            one, two = (report.values("accuracy", **labels, nodes=nodes) for nodes in (1, 2))
-            rows.append([name, kind, accuracy_against(one), accuracy_against(two, one)])
+                for nodes, rule in [(1, "auto"), *((2, rule) for rule in rules)]:
+                    contender = Contender(kind, WORKERS, {"merge": rule}, hosts=(Host(),) * nodes)
+                    accuracy = final_quality(workload, contender, seed)
+                    report.add(labels | {"nodes": nodes, "rule": rule, "seed": seed}, accuracy=accuracy)
+            one = report.values("accuracy", **labels, nodes=1)
+            for rule in rules:
+                two = report.values("accuracy", **labels, nodes=2, rule=rule)
+                shown = f"{kind}, {rule}" if kind == "hogwild" else kind
+                rows.append([name, shown, accuracy_against(one), accuracy_against(two, one)])
     header = [f"mean of {args.seeds}", "", "one node", "two nodes, and points from one"]
     table(f"Fashion-MNIST accuracy in % after {args.epochs} epochs, at one device's rate", header, rows)
 
@@ -108,6 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_subset("--suites", SUITES)
     parser.add_subset("--contenders", ("hogwild", "ddp"))
     parser.add_subset("--settings", workloads.SMALL_MLP_SETTINGS)
+    parser.add_subset("--rules", ("auto", "mean", "sum"))
     parser.add_argument("--workload", choices=("convnet", "mlp"), default="convnet", help="for the delay suite")
     parser.add_count("--delay-ms", 20, "in each direction")
     parser.add_count("--ddp-steps", 40, "that are timed in the delay suite")

@@ -18,8 +18,6 @@ from torch.utils.data import TensorDataset
 from examples import datasets, wordnet
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "momentum": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
-SMALL_MLP_SETTINGS = {"sgd-0.03": ("momentum", 0.03), "sgd-0.002": ("momentum", 0.002), "adam-0.0001": ("adam", 0.0001)}
-"""A well-tuned rate, where summing the workers' changes fails, and two low ones, where averaging them does."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,15 @@ def mlp(width: int) -> Classifier:
     return Classifier(*_dense(784, width, width, 10))
 
 
+class _Standardize(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - 0.286) / 0.353  # The mean and deviation of Fashion-MNIST's pixels.
+
+
+def small_mlp() -> Classifier:
+    return Classifier(_Standardize(), *_dense(784, 128, 128, 10))
+
+
 def convnet() -> Classifier:
     return Classifier(
         *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
@@ -133,8 +140,20 @@ def wide_mlp_workload(folder: Path | None) -> Workload:
     return on_fashion_mnist(folder, partial(mlp, 1024), "sgd", 0.1)
 
 
+SMALL_MLP_SETTINGS = {
+    "sgd-0.03": (small_mlp, "momentum", 0.03),
+    "sgd-0.002": (small_mlp, "momentum", 0.002),
+    "adam-0.0001": (small_mlp, "adam", 0.0001),
+    "sgd-0.002-raw": (partial(mlp, 128), "momentum", 0.002),
+}
+"""A well-tuned rate, where summing the workers' changes fails, and low ones, where averaging them does.
+
+The last has pixels from 0 to 1, so that the epoch ends while learning is still gathering speed.
+"""
+
+
 def small_mlp_workloads(folder: Path | None) -> dict[str, Workload]:
-    return {name: on_fashion_mnist(folder, partial(mlp, 128), *setting) for name, setting in SMALL_MLP_SETTINGS.items()}
+    return {name: on_fashion_mnist(folder, *setting) for name, setting in SMALL_MLP_SETTINGS.items()}
 
 
 def embeddings_workload(graph: wordnet.Graph) -> Workload:

@@ -28,7 +28,7 @@ class Exchanger:
 
     def __init__(self, team: Team, options: Options, device: torch.device, tally: Tally) -> None:
         self._team, self._tally = team, tally
-        self.period = options.period(team.node.size)
+        self.period = options.period(team.size)
         self._rule = Rule(options.merge, team.node.size, self.period)
         self._transfer = transfer_for(device)
         self._copies: list[Copy] = []

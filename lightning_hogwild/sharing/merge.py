@@ -4,13 +4,15 @@ With ``d = local - base``, the change since this worker last pulled, every rule 
 pulls. ``sum`` has ``w = 1`` and ``mean`` has ``w = 1 / workers``. ``auto`` chooses ``w`` for each row::
 
     u = shared - base - n * drift       # the others' n steps since then, less their steady part
-    w = clamp(1 - 0.85 * (1 - p ** 2) * <d, u> / <d, d>, -1, 3)
+    caution = max(0, 1 - (p / 0.85) ** 2)
+    w = clamp(1 - caution * <d, u> / <d, d>, -1, 3)
 
 So it holds back what the others have just done too, and lets steady progress add up. ``p`` is the recent cosine
 between the others' change and the drift, for the whole tensor. It is near 1 at a low learning rate, where nothing
 overshoots and holding back would only cost progress. A row that no other worker has changed arrives whole.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ BLOCK = 1 << 17
 
 Array = npt.NDArray[Any]
 
-_CAUTION = 0.85
+_STEADY_COSINE = 0.85
 _COSINE_MEMORY = 0.9
 _MOSTLY = 0.75
 _TINY = torch.finfo(torch.float32).tiny
@@ -46,10 +48,10 @@ class Caution:
 
     @property
     def value(self) -> float:
-        if not self.optimized:
-            return 1.0
         lengths = self._others * self._drift
-        return _CAUTION * (1 - max(self._along, 0) ** 2 / lengths) if 0 < lengths < torch.inf else _CAUTION
+        if not (self.optimized and 0 < lengths < math.inf):
+            return 1.0
+        return max(0.0, 1 - (max(self._along, 0) / _STEADY_COSINE) ** 2 / lengths)
 
     def observe(self, others: Array, drift: Array, others_steps: int, own_steps: int) -> None:
         kept = _COSINE_MEMORY**own_steps

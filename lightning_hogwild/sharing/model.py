@@ -199,7 +199,7 @@ class SharedModel:
             owner = owners.get(id(tensor))
             place.sparse |= isinstance(owner, SparseAdam)
             rarely_contended = place.sparse or (owner is None and not tensor.requires_grad)
-            if place.is_trainable and self._options.aliases(tensor.device, self._team.node.size, rarely_contended):
+            if place.is_trainable and self._options.aliases(tensor.device, self._team.size, rarely_contended):
                 self._aliases.append(Alias(place, arena))
             else:
                 copied[name] = place

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from lightning_hogwild.sharing.control import ControlBlock, Fault, Field
-from lightning_hogwild.sharing.nodes.layout import OUR_GROUPS, Node, gather_objects
+from lightning_hogwild.sharing.gathering import gather_objects
+from lightning_hogwild.sharing.nodes.layout import OUR_GROUPS, Node
 from lightning_hogwild.sharing.nodes.mirror import Mirror, StoreTickets
 
 log = logging.getLogger(__name__)

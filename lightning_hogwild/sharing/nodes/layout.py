@@ -6,16 +6,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from lightning_hogwild.sharing.gathering import gather_objects
+
 T = TypeVar("T")
 
 OUR_GROUPS = "lightning_hogwild"
 _NO_LIMIT = timedelta(days=365)  # The mirror's own limit notices a node that has gone silent.
-
-
-def gather_objects(item: T, group: Any = None) -> list[T]:
-    items: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(items, item, group)
-    return items
 
 
 class Node:

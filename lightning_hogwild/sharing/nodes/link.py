@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from lightning_hogwild.sharing.arena import Arena
 from lightning_hogwild.sharing.control import Fault, Field
+from lightning_hogwild.sharing.gathering import gather_objects
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.nodes.layout import gather_objects
 from lightning_hogwild.sharing.nodes.rounds import BufferRounds, ParameterRounds
 from lightning_hogwild.sharing.rows import Stamps
 from lightning_hogwild.sharing.team import Team
