@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_hogwild import HogwildStrategy
 from tests.processes import free_port, run_forked
-from tests.scripts import SESSION, environment, python
+from tests.scripts import USER_SCRIPT, environment, python
 from tests.support import QUIET, Tallying, indices, trainer
 
 FIT_TEST_FIT = [[2] * 8, [{"score": 1}], [3] * 8]
@@ -20,12 +20,12 @@ FIT_TEST_FIT = [[2] * 8, [{"score": 1}], [3] * 8]
 
 @pytest.mark.oldest
 def test_the_default_launcher_fits_tests_the_best_checkpoint_and_fits_again(tmp_path):
-    reports = python(SESSION, "lightning.pytorch", "hogwild", "fit", "test", "fit", folder=tmp_path)
+    reports = python(USER_SCRIPT, "lightning.pytorch", "hogwild", "fit", "test", "fit", folder=tmp_path)
     assert [report["seen"] for report in reports] == [FIT_TEST_FIT] * 2
 
 
 def test_spawned_workers_hand_the_weights_back(tmp_path):
-    [report] = python(SESSION, "lightning.pytorch", "hogwild_spawn", "fit", folder=tmp_path)
+    [report] = python(USER_SCRIPT, "lightning.pytorch", "hogwild_spawn", "fit", folder=tmp_path)
     assert report["seen"] == [[2] * 8]
 
 
@@ -33,14 +33,14 @@ def test_torchruns_workers_fit_test_and_fit_again(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     stages = ["fit", "test", "fit"]
     reports = python(
-        *torchrun, f"--master-port={free_port()}", SESSION, "lightning.pytorch", "hogwild", *stages, folder=tmp_path
+        *torchrun, f"--master-port={free_port()}", USER_SCRIPT, "lightning.pytorch", "hogwild", *stages, folder=tmp_path
     )
     assert [report["seen"] for report in reports] == [FIT_TEST_FIT] * 2
 
 
 @pytest.mark.parametrize("first", [pytest.param("pytorch_lightning", marks=pytest.mark.oldest), "lightning_hogwild"])
 def test_the_pytorch_lightning_namespace_trains_whichever_is_imported_first(first, tmp_path):
-    code = f"import {first}, runpy; runpy.run_path({str(SESSION)!r}, run_name='__main__')"
+    code = f"import {first}, runpy; runpy.run_path({str(USER_SCRIPT)!r}, run_name='__main__')"
     [report] = python("-c", code, "pytorch_lightning", "hogwild_fork", "fit", "test", folder=tmp_path)
     assert report["seen"] == FIT_TEST_FIT[:2]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts import ROOT, SESSION, python
+from tests.scripts import ROOT, USER_SCRIPT, python
 
 # The environment's own setuptools builds it, so that no index is asked.
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -52,7 +52,7 @@ def test_an_installed_copy_is_whole_and_trains(origin, tmp_path):
     assert sources_in(target) == sources_in(source)
     assert (target / "lightning_hogwild" / "py.typed").exists()
     project.mkdir()
-    script = shutil.copy(SESSION, project)
+    script = shutil.copy(USER_SCRIPT, project)
     [report] = python(script, "lightning.pytorch", "hogwild_fork", "fit", folder=project, package=target)
     assert Path(report["package"]).is_relative_to(target)
     assert report["seen"] == [[2] * 8]

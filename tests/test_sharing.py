@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
+from lightning_hogwild.sharing.merge import Merger
 from tests.processes import FORK, run_forked
 from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, trainer, turns
 
@@ -225,6 +226,27 @@ def test_batchnorm_statistics_are_mixed_and_never_summed(local_copy):
     assert weights["norm.running_mean"].item() == pytest.approx(5, abs=0.01)
     assert weights["norm.running_var"].item() == pytest.approx(0.02, abs=0.002)
     assert 1 <= weights["norm.num_batches_tracked"] <= 64
+
+
+def test_a_large_frozen_parameter_is_seldom_exchanged_and_still_loses_no_edit(monkeypatch):
+    class Frozen(Tallying):
+        def before_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 90):
+                self.backbone.data[3] = 1
+
+        def on_train_end(self):
+            self.notes = merges
+
+    def counting(merger, *args, merge=Merger.merge, **kwargs):
+        merges.append(None)
+        return merge(merger, *args, **kwargs)
+
+    merges, module = [], Frozen(200)
+    module.backbone = nn.Parameter(torch.zeros(512, 512), requires_grad=False)
+    monkeypatch.setattr(Merger, "merge", counting)
+    first, second = fit(module, indices(200), strategy=hogwild(local_copy=True, sync_every=1))
+    assert first.weights["backbone"].sum() == 512
+    assert 0 < len(second.notes) < 12
 
 
 def test_a_table_is_one_piece_of_memory_for_all_workers():

@@ -69,7 +69,7 @@ class Exchanger:
     def start(self) -> bool:
         """Exchanges, and says whether that is done. If not, :meth:`finish` must follow the next batch."""
         if not self._overlapped:
-            self._exchange()
+            self._exchange([copy for copy in self._copies if copy.is_due()])
             return True
         for copy in self._overlapped:
             copy.take_snapshot()
@@ -90,7 +90,7 @@ class Exchanger:
         self._transfer.before_compute()
         for copy in self._overlapped:
             copy.correct()
-        self._merge([copy for copy in self._copies if not isinstance(copy, OverlappedCopy)])
+        self._merge([copy for copy in self._copies if not isinstance(copy, OverlappedCopy) and copy.is_due()])
         self._team.control.set(Field.MERGED, steps)
 
     def flush(self) -> None:
@@ -101,7 +101,7 @@ class Exchanger:
         for copy in self._copies:
             if isinstance(copy, RowCopy):
                 copy.check_all_rows()
-        self._exchange()
+        self._exchange(self._copies)
 
     def pull(self) -> None:
         """Takes the shared model's values into the copies."""
@@ -126,8 +126,9 @@ class Exchanger:
         if changes_rows_alone(place, owner):
             return RowCopy
         # With a period of 1 the next step needs the result. In half precision a correction would round too much.
-        overlaps = self._transfer.overlaps and self.period > 1 and not place.tensor.is_cpu
-        return OverlappedCopy if overlaps and place.tensor.dtype.itemsize >= 4 else LocalCopy
+        tensor = place.tensor
+        overlaps = self._transfer.overlaps and self.period > 1 and not tensor.is_cpu and tensor.dtype.itemsize >= 4
+        return OverlappedCopy if overlaps and tensor.requires_grad else LocalCopy
 
     def _make(self, kind: type[Copy], run: list[Place], arena: Arena) -> Copy:
         if issubclass(kind, LocalCopy):
@@ -138,11 +139,9 @@ class Exchanger:
             return RowCopy(run[0], arena, self._transfer, self._rule, stamps)
         return BufferCopy(run, arena, self._transfer)
 
-    def _exchange(
-        self,
-    ) -> None:
+    def _exchange(self, copies: list[Copy]) -> None:
         self._begin(self.steps)
-        self._merge(self._copies)
+        self._merge(copies)
         self._team.control.set(Field.MERGED, self.steps)
 
     def _begin(self, steps: int) -> None:
@@ -196,7 +195,7 @@ def _runs(
             continue
         in_rows = len(form.shape) < 2 or form.stride[0] == form.width
         small = kind is not RowCopy and form.numel < BLOCK and (in_rows or kind is BufferCopy)
-        rows = None if kind is BufferCopy else (form.width, id(place.tensor) in owners)
+        rows = None if kind is BufferCopy else (form.width, id(place.tensor) in owners, place.tensor.requires_grad)
         alike = (kind, form.dtype, place.tensor.device, rows) if small else None
         # A gap of less than the alignment holds no other tensor. Buffers may span it, but a matrix of rows can't.
         gap = (arena.start(name) - end) * form.dtype.itemsize

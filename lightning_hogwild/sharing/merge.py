@@ -150,11 +150,16 @@ class Merger:
     def pull(self) -> None:
         self._local.copy_(self._base.copy_(self._shared))
 
-    def merge(self, caution: Caution, *, corrects: bool = False) -> None:
-        """Leaves the shared values in the local matrix, or with ``corrects`` what must be added to reach them."""
+    def merge(self, caution: Caution, *, corrects: bool = False) -> bool:
+        """Leaves the shared values in the local matrix, or with ``corrects`` what must be added to reach them.
+
+        Says whether this worker had changed anything.
+        """
+        rows_changed = 0
         for index, block in enumerate(self._blocks):
             weight, changed = self._rule.weigh(block, caution, first=index == 0)
-            if np.count_nonzero(changed) > _MOSTLY * len(changed):
+            rows_changed += (count := int(np.count_nonzero(changed)))
+            if count > _MOSTLY * len(changed):
                 block.shared.addcmul_(block.change, weight)
             else:  # Adding zero to a row would race with a worker whose own row it is.
                 rows = torch.from_numpy(np.flatnonzero(changed))
@@ -164,6 +169,7 @@ class Merger:
                 torch.sub(block.base, block.local, out=block.local).nan_to_num_(0)
             else:
                 block.local.copy_(block.base)
+        return rows_changed > 0
 
 
 def mix_buffer(local: Tensor, base: Tensor, shared: Tensor) -> bool:

@@ -10,8 +10,10 @@ from typing_extensions import override
 
 from lightning_hogwild.sharing.arena import Arena, Form
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import Caution, Merger, Rule, as_rows, mix_buffer
+from lightning_hogwild.sharing.merge import BLOCK, Caution, Merger, Rule, as_rows, mix_buffer
 from lightning_hogwild.sharing.transfer import Transfer
+
+_LONGEST_REST = 63  # Exchanges.
 
 
 class Alias:
@@ -55,6 +57,10 @@ class Copy(ABC):
         self._transfer = transfer
         self._on_host = self.tensors[0].is_cpu
 
+    def is_due(self) -> bool:
+        """Whether to take part in this exchange. A flush doesn't ask."""
+        return True
+
     @abstractmethod
     def download(self) -> None:
         """Finds the tensors, which user code may have moved, and starts to bring them to the host."""
@@ -85,6 +91,17 @@ class _Span(Copy):
         whole = Form.of(self._shared)
         self._host = (whole.empty() if self._on_host else transfer.buffer(whole)).zero_()
         self._views = self._split(self._host)
+        self._rest = self._turns_to_skip = 0
+
+    @override
+    def is_due(self) -> bool:
+        self._turns_to_skip -= 1
+        return self._turns_to_skip < 0 or any(tensor.requires_grad for tensor in self.tensors)
+
+    def _plan_next(self, changed: bool) -> None:
+        """A frozen backbone or a constant table would cost most of each exchange, so it is checked ever less often."""
+        idle = not changed and self._host.numel() >= BLOCK
+        self._rest = self._turns_to_skip = min(2 * self._rest + 1, _LONGEST_REST) if idle else 0
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [form.within(flat, start) for form, start in zip(self._forms, self._starts, strict=True)]
@@ -116,7 +133,7 @@ class LocalCopy(_Span):
 
     @override
     def merge(self) -> None:
-        self._merger.merge(self.caution)
+        self._plan_next(self._merger.merge(self.caution))
         self._upload()
 
     @override
@@ -193,8 +210,9 @@ class BufferCopy(_Span):
 
     @override
     def merge(self) -> None:
-        if mix_buffer(self._host, self._base, self._shared):
+        if changed := mix_buffer(self._host, self._base, self._shared):
             self._upload()
+        self._plan_next(changed)
 
     @override
     def pull(self) -> None:

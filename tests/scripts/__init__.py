@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.processes import free_port, run_forked
 
 ROOT = Path(__file__).parents[2]
-SESSION = Path(__file__).with_name("session.py")
+USER_SCRIPT = Path(__file__).with_name("user_script.py")
 
 
 def on_each_worker(script, timeout=90):
