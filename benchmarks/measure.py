@@ -5,7 +5,8 @@ end of training. Evaluation and the reading of memory happen in this process, wh
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Result:
     curve: list[tuple[float, float]] = field(default_factory=list)
     """Seconds and quality at each pause, on the first samples of the test set."""
     peak_memory: int = 0
-    """The highest PSS at a pause, over the workers and this process."""
+    """The highest PSS at a pause, over the workers and this process. Only for a run that has the machine to itself."""
     idle_memory: int = 0
     """This process's PSS before the run: the libraries and the data."""
 
@@ -92,8 +93,42 @@ def measure(
 
     `trace` fills in the result's curve and peak memory.
     """
-    scored = None if workload.test is None else workload.build().share_memory()
     result = Result(idle_memory=memory())
+    for _ in _run(result, workload, contender, seed, pauses, callbacks, trace):
+        if trace:
+            result.peak_memory = max(result.peak_memory, memory())
+    return result
+
+
+def measure_in_turns(
+    workload: Workload, contenders: Mapping[str, Contender], seed: int, pauses: Sequence[int], trace: bool = False
+) -> dict[str, Result]:
+    """Trains with each contender from one pause to the next, while the others sleep.
+
+    The speed of a shared machine drifts within seconds. This way all contenders meet nearly the same machine.
+    """
+    results = {name: Result() for name in contenders}
+    with ExitStack() as stack:
+        runs = [
+            stack.enter_context(closing(_run(results[name], workload, contender, seed, pauses, (), trace)))
+            for name, contender in contenders.items()
+        ]
+        while runs:
+            runs = [run for run in runs if next(run, False)]
+    return results
+
+
+def _run(
+    result: Result,
+    workload: Workload,
+    contender: Contender,
+    seed: int,
+    pauses: Sequence[int],
+    callbacks: Sequence[L.Callback],
+    trace: bool,
+) -> Generator[bool, None, None]:
+    """Fills in the result, and yields at every pause."""
+    scored = None if workload.test is None else workload.build().share_memory()
     torch.manual_seed(seed)
     shared = workload.build().share_memory() if contender.kind == "bare" else None
     own_pauses = {pause // contender.workers for pause in pauses}
@@ -115,14 +150,13 @@ def measure(
             workers.answer()
             workers.collect()
             if trace:
-                result.peak_memory = max(result.peak_memory, memory())
                 result.curve.append((result.seconds, quality(scored, first(workload.test, CURVE_SAMPLES))))
+            yield True
             resumed = time.monotonic()
             workers.answer()
         workers.results()
     if scored is not None:
         result.quality = quality(scored, workload.test)
-    return result
 
 
 def final_quality(workload: Workload, contender: Contender, seed: int) -> float | None:

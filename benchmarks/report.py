@@ -109,6 +109,12 @@ def ratio(numerator: float, denominator: float, form: str = ".2f") -> str:
     return number(numerator / denominator if known else math.nan, form)
 
 
+def ratios_by_run(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """The median and range of the ratios within each run, of the runs that have both figures."""
+    pairs = zip(numerators, denominators, strict=True)
+    return spread([top / bottom for top, bottom in pairs if math.isfinite(top) and 0 < bottom < math.inf] or [math.nan])
+
+
 def accuracy_against(accuracies: Sequence[float | None], reference: Sequence[float] = ()) -> str:
     """The mean over seeds with its range, then its distance from the reference's mean. None is a diverged run."""
     if None in accuracies:

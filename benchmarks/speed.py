@@ -8,7 +8,8 @@
 
 Every run has the same samples, loader, optimizer and schedule, and pauses after the same numbers of samples. The clock
 starts after a short warm-up, and stops for evaluation. A pause makes asynchronous workers wait for each other, which
-they otherwise would not; `--evaluations 1` shows what that costs them.
+they otherwise would not; `--evaluations 1` shows what that costs them. The contenders take turns from pause to pause.
+Memory comes from a short run of each contender alone.
 """
 
 import argparse
@@ -17,13 +18,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 from benchmarks import workloads
 from benchmarks.contenders import Contender, hogwild
-from benchmarks.measure import CURVE_SAMPLES, WARM_UP_STEPS, measure
+from benchmarks.measure import CURVE_SAMPLES, WARM_UP_STEPS, measure, measure_in_turns
 from benchmarks.plot import plot_curves
-from benchmarks.report import Parser, Report, ratio, rotated, spread, table
+from benchmarks.report import Parser, Report, ratios_by_run, rotated, spread, table
 from benchmarks.workloads import Workload
 from examples import wordnet
 
@@ -31,6 +31,7 @@ TARGETS = {"convnet": 82.0, "mlp": 84.0, "embeddings": 55.0}
 MEASURES = {"convnet": "accuracy", "mlp": "accuracy", "embeddings": "hits at 10"}
 CONTENDERS = ("single", "ddp", "bare", "aliased", "copies")
 CPU_ONLY = ("bare", "aliased")
+MEMORY_BATCHES = 200
 
 
 def _workload(name: str, args: argparse.Namespace) -> Workload:
@@ -65,6 +66,13 @@ def _pauses(workload: Workload, devices: int, evaluations: int) -> list[int]:
     return [devices * step for step in (WARM_UP_STEPS, *sorted(step for step in later if step > WARM_UP_STEPS))]
 
 
+def _memory(workload: Workload, contender: Contender, devices: int) -> dict[str, int]:
+    short = replace(workload.cut(MEMORY_BATCHES * workload.batch_size), epochs=min(2, workload.epochs))
+    result = measure(short, contender, pauses=_pauses(short, devices, evaluations=2), trace=True)
+    peak, idle = result.peak_memory, result.idle_memory
+    return {"peak_memory": peak, "idle_memory": idle, "added_memory": peak - idle}
+
+
 def time_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None:
     """When the line through the evaluations first reaches the target, or None if it never does."""
     if curve[0][1] >= target:
@@ -81,7 +89,7 @@ def _show(report: Report, name: str, args: argparse.Namespace) -> None:
         return [math.inf if value is None else value for value in found]
 
     def against(figure: str, contender: str, references: Sequence[str]) -> list[str]:
-        return [ratio(median(values(figure, contender)), median(values(figure, other))) for other in references]
+        return [ratios_by_run(values(figure, contender), values(figure, other)) for other in references]
 
     references = [other for other in ("ddp", "single", "bare") if other in args.contenders]
     ratios = [f"/ {other}" for other in references]
@@ -96,8 +104,7 @@ def _show(report: Report, name: str, args: argparse.Namespace) -> None:
                 spread(values("quality", contender), ".1f"),
                 spread(values("seconds_to_target", contender)),
                 *against("seconds_to_target", contender, references),
-                spread([size / 1e6 for size in values("peak_memory", contender)], ",.0f"),
-                spread([size / 1e6 for size in values("added_memory", contender)], ",.0f"),
+                *(f"{values(size, contender)[0] / 1e6:,.0f}" for size in ("peak_memory", "added_memory")),
             ]
             for contender in args.contenders
         ),
@@ -129,17 +136,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
     report = Report(args)
     chosen = {name: _workload(name, args) for name in args.workloads}
+    memories = {}
     for repeat in range(args.repeats):
         for name, workload in chosen.items():
+            contenders = {other: _contender(other, workload, args) for other in rotated(args.contenders, repeat)}
             pauses = _pauses(workload, args.devices, args.evaluations)
-            for contender in rotated(args.contenders, repeat):
-                result = measure(workload, _contender(contender, workload, args), repeat, pauses, trace=True)
+            for contender, result in measure_in_turns(workload, contenders, repeat, pauses, trace=True).items():
+                if repeat == 0:
+                    memories[name, contender] = _memory(workload, contenders[contender], args.devices)
                 report.add(
                     {"workload": name, "contender": contender, "repeat": repeat},
                     speed=result.speed,
                     seconds_to_target=time_to(TARGETS[name], result.curve),
-                    added_memory=result.peak_memory - result.idle_memory,
-                    **asdict(result),
+                    **asdict(result) | memories[name, contender],
                 )
     for name in chosen:
         _show(report, name, args)
