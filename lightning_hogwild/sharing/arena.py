@@ -1,18 +1,15 @@
 """Tensors laid out in shared memory."""
 
-import ctypes
 import mmap
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_hogwild.sharing.memory import Gather, share_memory
+from lightning_hogwild.sharing.memory import Gather, Window, share_memory
 
 ALIGNMENT = 64
-_MAP_FIXED = 0x10  # The same on Linux and macOS, and missing from the mmap module.
 
 
 class Form(NamedTuple):
@@ -62,9 +59,10 @@ class Arena:
         for name, form in sorted(forms.items(), key=lambda item: (str(item[1].dtype), item[1].width)):
             self._offsets[name] = size
             size += -(-form.numel * form.dtype.itemsize // ALIGNMENT) * ALIGNMENT
-        self._file = share_memory(size, rank, gather)
-        self._shared = self._file.map()
-        self._window = self._file.map()
+        file = share_memory(size, rank, gather)
+        self._shared, self._window = Window(file).bytes, Window(file)
+        if rank == 0:
+            self._window.use_huge_pages()
 
     @property
     def names_in_order(self) -> list[str]:
@@ -82,37 +80,27 @@ class Arena:
         return self.shared_bytes().view(dtype)[self.start(first) : end]
 
     def window(self, name: str) -> Tensor:
-        return self._tensor(self._window, name)
+        return self._tensor(self._window.bytes, name)
 
     def flat(self, dtype: torch.dtype) -> Tensor:
         """The whole window as one vector. :meth:`start` locates a tensor in it."""
-        return torch.frombuffer(self._window, dtype=dtype)
+        return torch.frombuffer(self._window.bytes, dtype=dtype)
 
     def start(self, name: str) -> int:
         return self._offsets[name] // self.forms[name].dtype.itemsize
 
     def make_private(self) -> None:
         """Copies a page of the window only when it is written. Other pages still show later shared writes."""
-        self._remap(mmap.MAP_PRIVATE)
+        self._window.remap(mmap.MAP_PRIVATE)
 
     def make_shared(self) -> None:
         """Drops this worker's private writes."""
-        self._remap(mmap.MAP_SHARED)
+        self._window.remap(mmap.MAP_SHARED)
 
-    def _tensor(self, mapping: mmap.mmap, name: str) -> Tensor:
+    def _tensor(self, mapping: memoryview, name: str) -> Tensor:
         # A storage of its own for each tensor, or saving one would write the whole arena.
         form = self.forms[name]
         if form.numel == 0:
             return form.empty()
         flat = torch.frombuffer(mapping, dtype=form.dtype, count=form.numel, offset=self._offsets[name])
         return flat.as_strided(form.shape, form.stride)
-
-    def _remap(self, visibility: int) -> None:
-        call = ctypes.CDLL(None, use_errno=True).mmap
-        call.restype = ctypes.c_void_p
-        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-        address = self.flat(torch.uint8).data_ptr()
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        if call(address, self._file.size, access, visibility | _MAP_FIXED, self._file.descriptor, 0) != address:
-            reason = os.strerror(ctypes.get_errno())
-            raise RuntimeError(f"Hogwild could not map {self._file.size:,} bytes ({reason}). Free some memory.")

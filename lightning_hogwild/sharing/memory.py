@@ -1,8 +1,10 @@
 """A nameless file that all workers of one machine map, and that the kernel frees when the last of them ends."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -11,6 +13,10 @@ from typing import Any
 
 Gather = Callable[[Any], list[Any]]
 """Takes one object from every worker and gives each the list, in rank order."""
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10  # The same on Linux and macOS, and missing from the mmap module.
+_MADV_COLLAPSE = 25
 
 
 class MemoryFile:
@@ -23,6 +29,33 @@ class MemoryFile:
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self.descriptor, self.size)
+
+
+class Window:
+    """A mapping of the file that keeps its address when it turns from shared to private and back."""
+
+    def __init__(self, file: MemoryFile) -> None:
+        self._file = file
+        room = mmap.mmap(-1, file.size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ | mmap.PROT_WRITE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        skip = -start % _HUGE_PAGE  # Huge pages need this alignment.
+        self._address = start + skip
+        self.bytes = memoryview(room)[skip : skip + file.size]
+        self.remap(mmap.MAP_SHARED)
+
+    def remap(self, visibility: int) -> None:
+        call = ctypes.CDLL(None, use_errno=True).mmap
+        call.restype = ctypes.c_void_p
+        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+        access, file = mmap.PROT_READ | mmap.PROT_WRITE, self._file
+        if call(self._address, file.size, access, visibility | _MAP_FIXED, file.descriptor, 0) != self._address:
+            reason = os.strerror(ctypes.get_errno())
+            raise RuntimeError(f"Hogwild could not map {file.size:,} bytes ({reason}). Free some memory.")
+
+    def use_huge_pages(self) -> None:
+        """Asks Linux to move the file to huge pages, which makes scattered rows quicker to reach. It may decline."""
+        if sys.platform == "linux" and self._file.size >= _HUGE_PAGE:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(self._address), ctypes.c_size_t(self._file.size), _MADV_COLLAPSE)
 
 
 def share_memory(size: int, rank: int, gather: Gather) -> MemoryFile:
