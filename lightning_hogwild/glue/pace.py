@@ -49,6 +49,8 @@ class Pace:
         """While the learning-rate finder runs, each worker trains a private model, which gives one device's curve."""
         self.validates: bool | None = None
         """The workers' decision for this turn, or None where Lightning's own is the same for all."""
+        self.epoch_validates: bool | None = None
+        """Whether this epoch has validation at all, or None if nobody has asked since the workers parted."""
         self._noise = Noise(team.rank)
         self._claims: Claims | None = None
         self._fetcher: Any = None
@@ -120,7 +122,7 @@ class Pace:
     def _part(self) -> None:
         self._team.control.set(Field.POSITION, self.steps.position)
         self.model.part(self._trainer.optimizers)
-        self._collectives.apart, self.validates = True, False
+        self._collectives.apart, self.validates, self.epoch_validates = True, False, None
         if self._sampled:
             self._noise.use_own()
 

@@ -12,10 +12,10 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_hogwild.glue.allocation import quiet_allocators
 from lightning_hogwild.glue.collectives import Collectives
 from lightning_hogwild.glue.internals.callbacks import write_spiking_batches
-from lightning_hogwild.glue.internals.hook_names import fast_hook_names
 from lightning_hogwild.glue.internals.launching import on_sigterm, suspend_observers
 from lightning_hogwild.glue.internals.loops import paced_training, uneven_evaluation
 from lightning_hogwild.glue.internals.results import metrics_gathered_by
+from lightning_hogwild.glue.internals.shortcuts import shortcuts
 from lightning_hogwild.glue.pace import Pace
 from lightning_hogwild.glue.rescue import rescue
 from lightning_hogwild.glue.supervisor import SIGTERM_CAUSE, Supervisor, end_children
@@ -44,7 +44,7 @@ class Worker:
         changes.enter_context(self._supervisor.watching())
         changes.enter_context(on_sigterm(trainer, self._report_sigterm))
         changes.enter_context(quiet_allocators())
-        changes.enter_context(fast_hook_names(trainer.lightning_module))
+        changes.enter_context(shortcuts(trainer))
         changes.enter_context(metrics_gathered_by(self._gather_metric_state))
         changes.enter_context(uneven_evaluation(trainer, self.collectives))
         changes.enter_context(paced_training(trainer, self.pace, self.collectives))

@@ -133,6 +133,13 @@ class _Epoch(_TrainingEpochLoop):
         if self._pace.steps.lets_schedulers_run(interval):
             super().update_lr_schedulers(interval, update_plateau_schedulers)
 
+    def _should_check_val_epoch(self) -> bool:
+        """Lightning inspects the module for this, and the workers may change it only at a meeting point."""
+        pace = self._pace
+        if pace.epoch_validates is None or not self._collectives.apart:
+            pace.epoch_validates = super()._should_check_val_epoch()
+        return pace.epoch_validates
+
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         agreed = self._pace.validates
         return super()._should_check_val_fx(data_fetcher) if agreed is None else agreed

@@ -9,7 +9,8 @@ _OF_TRAINER = {
     "fit_loop": "_can_stop_early _combined_loader max_batches on_advance_end on_advance_start on_run_start setup_data",
     "fit_loop.epoch_loop": (
         "_accumulated_batches_reached _batches_that_stepped _on_after_fetch _results _should_accumulate "
-        "_should_check_val_fx advance automatic_optimization.optim_progress.optimizer.step.increment_by done "
+        "_should_check_val_epoch _should_check_val_fx advance done "
+        "automatic_optimization.optim_progress.optimizer.step.increment_by "
         "batch_progress.increment_by manual_optimization.optim_step_progress on_advance_end on_run_start restarting "
         "scheduler_progress update_lr_schedulers"
     ),

@@ -7,15 +7,23 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of one object for a while."""
+    """Sets an attribute of one object, module or class for a while."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+    _put(owner, name, {name: value})
     try:
         yield
     finally:
-        attributes.pop(name, None)
-        attributes.update(before)
+        _put(owner, name, before)
+
+
+def _put(owner: object, name: str, entry: dict[str, object]) -> None:
+    if isinstance(owner, type):
+        setattr(owner, name, entry[name]) if entry else delattr(owner, name)
+    elif entry:
+        vars(owner).update(entry)
+    else:
+        vars(owner).pop(name, None)
 
 
 @contextmanager
