@@ -4,6 +4,7 @@ import argparse
 import time
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -18,9 +19,9 @@ from benchmarks.processes import Link, Workers
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
 from examples.wordnet import DIMENSIONS, batched_loader
-from lightning_hogwild.sharing.merge import RULES
 from lightning_hogwild.sharing.model import SharedModel
 from lightning_hogwild.sharing.options import Options
+from lightning_hogwild.sharing.rules import RULES
 from lightning_hogwild.sharing.team import Team
 
 _WORKERS = 2
@@ -54,9 +55,9 @@ def _allocations(function: Callable[[], None]) -> dict[str, int]:
     return {"largest_tensor": max(sizes, default=0), "all_tensors": sum(sizes), "python_peak": python_peak}
 
 
-def _arrays(rule: str) -> int:
-    """The local copy, its base, the shared model, and for one rule the drift."""
-    return 4 if rule == "auto" else 3
+def _arrays(rule: str, workload: Workload) -> int:
+    """The local copy, its base, the shared model, and what "auto" brings forward if the optimizer has momentum."""
+    return 4 if rule == "auto" and workload.optimizer != "sgd" else 3
 
 
 def _read_and_write(arrays: list[Tensor]) -> None:
@@ -73,7 +74,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
     exchange = _tie(network, optimizer, rule)
     floats = sum(parameter.numel() for parameter in network.parameters())
-    arrays = [torch.zeros(floats) for _ in range(_arrays(rule))]
+    arrays = [torch.zeros(floats) for _ in range(_arrays(rule, workload))]
 
     def step(batch: list[Tensor]) -> None:
         optimizer.zero_grad()
@@ -94,7 +95,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     return {"floats": floats, "step_ms": step_ms, "exchange_ms": exchange_ms, "plain_ms": plain_ms, **allocations}
 
 
-def _run(report: Report, labels: dict[str, str], workload: Workload, rule: str) -> dict[str, Any]:
+def _run(report: Report, labels: dict[str, str], rule: str, workload: Workload) -> dict[str, Any]:
     with Workers(partial(_take_turns, workload, rule), _WORKERS) as workers:
         figures = workers.results()[0]
     report.add(labels, median_ms=median(figures["exchange_ms"]), **figures)
@@ -104,7 +105,9 @@ def _run(report: Report, labels: dict[str, str], workload: Workload, rule: str) 
 def dense(report: Report, args: argparse.Namespace) -> None:
     height = max(1, args.floats // (_TENSORS * _COLUMNS))
     workload = synthetic.matrices(_TENSORS, height, _COLUMNS, batches=_WARM_UP + args.exchanges + 1)
-    runs = {rule: _run(report, {"suite": "dense", "rule": rule}, workload, rule) for rule in RULES}
+    cases = {rule: (rule, workload) for rule in RULES}
+    cases["auto, momentum"] = ("auto", replace(workload, optimizer="momentum"))
+    runs = {name: _run(report, {"suite": "dense", "rule": name}, *case) for name, case in cases.items()}
     floats = _TENSORS * height * _COLUMNS
     table(
         f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
@@ -114,7 +117,7 @@ def dense(report: Report, args: argparse.Namespace) -> None:
         ],
         (
             [
-                *(rule, spread(run["exchange_ms"]), _arrays(rule), spread(run["plain_ms"])),
+                *(rule, spread(run["exchange_ms"]), _arrays(*cases[rule]), spread(run["plain_ms"])),
                 ratio(median(run["exchange_ms"]), median(run["plain_ms"])),
                 *(f"{run[size] / 1e3:,.1f}" for size in ("largest_tensor", "all_tensors", "python_peak")),
             ]
@@ -129,7 +132,7 @@ def sparse(report: Report, args: argparse.Namespace) -> None:
         "dense, every row changed": synthetic.matrices(1, args.rows, DIMENSIONS, batches),
         "sparse, one batch's rows changed": synthetic.random_links(args.rows, batches),
     }
-    runs = {name: _run(report, {"suite": "sparse", "table": name}, tables[name], "auto") for name in tables}
+    runs = {name: _run(report, {"suite": "sparse", "table": name}, "auto", tables[name]) for name in tables}
     reference = median(runs["dense, every row changed"]["exchange_ms"])
     table(
         f"The exchange of a table of {args.rows:,} rows of {DIMENSIONS} on one thread: median (range)",

@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,12 @@ class Form(NamedTuple):
 
     def empty(self, device: torch.device | str = "cpu", *, pinned: bool = False) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device, pin_memory=pinned)
+
+    def large(self) -> Tensor:
+        """An empty tensor on the host that is quicker to sweep if it is large: NumPy asks for huge pages."""
+        memory = np.empty(self.numel * self.dtype.itemsize + ALIGNMENT, dtype=np.uint8)
+        flat = torch.frombuffer(memory, dtype=self.dtype, count=self.numel, offset=-memory.ctypes.data % ALIGNMENT)
+        return flat.as_strided(self.shape, self.stride)
 
 
 class Arena:

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hogwild.sharing.arena import ALIGNMENT, Arena
+from lightning_hogwild.sharing.blocks import BLOCK, NotFiniteError, Scratch
 from lightning_hogwild.sharing.control import Field
 from lightning_hogwild.sharing.health import NAN_REMEDY
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import BLOCK, NotFiniteError, Rule
 from lightning_hogwild.sharing.options import Options
-from lightning_hogwild.sharing.rows import RowCopy, Stamps, changes_rows_alone
+from lightning_hogwild.sharing.rows import Notices, RowCopy, changes_rows_alone
+from lightning_hogwild.sharing.rules import Rule, momenta
 from lightning_hogwild.sharing.tally import Tally
 from lightning_hogwild.sharing.team import Team
 from lightning_hogwild.sharing.ties import BufferCopy, Copy, LocalCopy, OverlappedCopy
@@ -30,9 +31,10 @@ class Exchanger:
         self._team, self._tally = team, tally
         self.period = options.period(team.size)
         self._rule = Rule(options.merge, team.node.size, self.period)
+        self._scratch = Scratch()
         self._transfer = transfer_for(device)
         self._copies: list[Copy] = []
-        self.stamps: Arena | None = None
+        self.notices: Arena | None = None
         self.steps = 0
         """The optimizer steps that this worker has taken."""
         self._arena: Arena | None = None
@@ -45,15 +47,15 @@ class Exchanger:
         """Makes copies of these tensors, keeping those that still hold. All workers call it."""
         node = self._team.node
         kinds = {name: self._kind(place, owners.get(id(place.tensor))) for name, place in places.items()}
-        forms = {name: Stamps.form(arena.forms[name]) for name, kind in kinds.items() if kind is RowCopy}
+        forms = {name: Notices.form(arena.forms[name], node.size) for name in kinds if kinds[name] is RowCopy}
         known = {_identity(type(c), c.places, c.tensors): c for c in self._copies} if arena is self._arena else {}
-        if forms != (self.stamps.forms if self.stamps else {}):
-            self.stamps, known = Arena(forms, node.rank, node.gather) if forms else None, {}
-        copies = []
-        for run in _runs(places, kinds, owners, arena):
+        if forms != (self.notices.forms if self.notices else {}):
+            self.notices, known = Arena(forms, node.rank, node.gather) if forms else None, {}
+        copies, momentum = [], momenta(set(owners.values()))
+        for run in _runs(places, kinds, momentum, arena):
             kind, tensors = kinds[run[0].name], [place.tensor for place in run]
             copy = known.get(_identity(kind, run, tensors)) or self._make(kind, run, arena)
-            copy.caution.optimized = id(tensors[0]) in owners
+            copy.follow(momentum.get(id(tensors[0])))
             copies.append(copy)
         for copy in set(self._copies) - set(copies):
             copy.release()
@@ -69,7 +71,7 @@ class Exchanger:
     def start(self) -> bool:
         """Exchanges, and says whether that is done. If not, :meth:`finish` must follow the next batch."""
         if not self._overlapped:
-            self._exchange([copy for copy in self._copies if copy.is_due()])
+            self._exchange([copy for copy in self._copies if copy.is_due()], final=False)
             return True
         for copy in self._overlapped:
             copy.take_snapshot()
@@ -85,7 +87,7 @@ class Exchanger:
             return
         steps, self._in_flight = self._in_flight, None
         self._transfer.wait()
-        self._begin(steps)
+        self._begin(steps, final=False)
         self._merge_each(self._overlapped, OverlappedCopy.merge_snapshot)
         self._transfer.before_compute()
         for copy in self._overlapped:
@@ -101,7 +103,7 @@ class Exchanger:
         for copy in self._copies:
             if isinstance(copy, RowCopy):
                 copy.check_all_rows()
-        self._exchange(self._copies)
+        self._exchange(self._copies, final=True)
 
     def pull(self) -> None:
         """Takes the shared model's values into the copies."""
@@ -118,7 +120,7 @@ class Exchanger:
         self._transfer.wait()
         for copy in self._copies:
             copy.release()
-        self._copies, self._overlapped, self.stamps, self._arena = [], [], None, None
+        self._copies, self._overlapped, self.notices, self._arena = [], [], None, None
 
     def _kind(self, place: Place, owner: Optimizer | None) -> type[Copy]:
         if not place.is_trainable:
@@ -132,21 +134,20 @@ class Exchanger:
 
     def _make(self, kind: type[Copy], run: list[Place], arena: Arena) -> Copy:
         if issubclass(kind, LocalCopy):
-            return kind(run, arena, self._transfer, self._rule)
-        if kind is RowCopy and self.stamps:
-            node = self._team.node
-            stamps = Stamps(self.stamps.shared(run[0].name), node.rank, node.size + 1)  # The last is the nodes' link.
-            return RowCopy(run[0], arena, self._transfer, self._rule, stamps)
+            return kind(run, arena, self._transfer, self._rule, self._scratch)
+        if kind is RowCopy and self.notices:
+            notices = Notices(self.notices.shared(run[0].name), self._team.node.rank)
+            return RowCopy(run[0], arena, self._transfer, self._rule, self._scratch, notices)
         return BufferCopy(run, arena, self._transfer)
 
-    def _exchange(self, copies: list[Copy]) -> None:
-        self._begin(self.steps)
+    def _exchange(self, copies: list[Copy], *, final: bool) -> None:
+        self._begin(self.steps, final=final)
         self._merge(copies)
         self._team.control.set(Field.MERGED, self.steps)
 
-    def _begin(self, steps: int) -> None:
+    def _begin(self, steps: int, *, final: bool) -> None:
         own, others, tally = steps - self._steps_merged, self._count_others_steps(), self._tally
-        self._rule.begin(own, others)
+        self._rule.begin(own, others, final=final)
         self._steps_merged = steps
         tally.updates += own
         tally.missed += others * (own if tally.has_local_copies else min(own, 1))
@@ -184,7 +185,7 @@ class Exchanger:
 
 
 def _runs(
-    places: Mapping[str, Place], kinds: Mapping[str, type[Copy]], owners: Mapping[int, Optimizer], arena: Arena
+    places: Mapping[str, Place], kinds: Mapping[str, type[Copy]], momentum: Mapping[int, float], arena: Arena
 ) -> Iterator[list[Place]]:
     """Bundles small tensors that are alike and neighbours in the arena. One by one, Python would take all the time."""
     run: list[Place] = []
@@ -195,8 +196,9 @@ def _runs(
             continue
         in_rows = len(form.shape) < 2 or form.stride[0] == form.width
         small = kind is not RowCopy and form.numel < BLOCK and (in_rows or kind is BufferCopy)
-        rows = None if kind is BufferCopy else (form.width, id(place.tensor) in owners, place.tensor.requires_grad)
-        alike = (kind, form.dtype, place.tensor.device, rows) if small else None
+        tensor = place.tensor
+        rows = None if kind is BufferCopy else (form.width, momentum.get(id(tensor)), tensor.requires_grad)
+        alike = (kind, form.dtype, tensor.device, rows) if small else None
         # A gap of less than the alignment holds no other tensor. Buffers may span it, but a matrix of rows can't.
         gap = (arena.start(name) - end) * form.dtype.itemsize
         if run and (alike is None or alike != likeness or gap > (ALIGNMENT - 1 if kind is BufferCopy else 0)):

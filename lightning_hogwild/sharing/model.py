@@ -18,7 +18,7 @@ from lightning_hogwild.sharing.optimizer_state import SharedOptimizerState
 from lightning_hogwild.sharing.options import Options
 from lightning_hogwild.sharing.tally import Tally
 from lightning_hogwild.sharing.team import Team
-from lightning_hogwild.sharing.ties import Alias, raise_untied
+from lightning_hogwild.sharing.ties import Alias, Watch, raise_untied
 
 
 class SharedModel:
@@ -37,6 +37,7 @@ class SharedModel:
         self._link = link_for(team, options.merge)
         self._arena: Arena | None = None
         self._aliases: list[Alias] = []
+        self._watch = Watch([], [])
         self._optimizers: Sequence[Optimizer] = ()
         self._probe: Probe | None = None
         # Two workers that exchange at once miss each other's change.
@@ -59,16 +60,13 @@ class SharedModel:
         arena, places = self._publish()
         self._probe = Probe(arena, self._aliases) if self._aliases else None
         self._optimizer_state.part(optimizers, places, {alias.place.name for alias in self._aliases})
-        self._link.start(arena, places, self._exchanger.stamps)
+        self._link.start(arena, places, self._exchanger.notices)
         self._team.meet(None)  # A fast worker must not train while another still pulls.
 
     def end_batch(self, stepped: bool) -> None:
         """Checks the ties, and exchanges if the optimizer has stepped often enough. Never waits."""
-        for alias in self._aliases:
-            place, tensor = alias.place, alias.tensor
-            untied = tensor.data_ptr() != alias.address or place.store.get(place.key) is not tensor
-            if untied and not alias.retie():
-                raise_untied(place, tensor)
+        if not self._watch.sees_no_move():
+            self._retie()
         exchanger = self._exchanger
         if stepped:
             exchanger.steps += 1
@@ -136,7 +134,7 @@ class SharedModel:
         self._optimizer_state.release()
         for alias in self._aliases:
             alias.release()
-        self._aliases, self._arena, self._probe = [], None, None
+        self._aliases, self._watch, self._arena, self._probe = [], Watch([], []), None, None
 
     def _publish(self) -> tuple[Arena, dict[str, Place]]:
         """Writes rank 0's tensors to the shared model, and ties every worker's to it."""
@@ -203,7 +201,15 @@ class SharedModel:
                 self._aliases.append(Alias(place, arena))
             else:
                 copied[name] = place
+        self._watch = Watch([alias.place for alias in self._aliases], [alias.address for alias in self._aliases])
         self._exchanger.tie(copied, owners, arena)
+
+    def _retie(self) -> None:
+        for alias in self._aliases:
+            place, tensor = alias.place, alias.tensor
+            untied = tensor.data_ptr() != alias.address or place.store.get(place.key) is not tensor
+            if untied and not alias.retie():
+                raise_untied(place, tensor)
 
     def _raise_spoilt(self, alias: Alias) -> NoReturn:
         gradient = alias.tensor.grad

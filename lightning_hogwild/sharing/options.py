@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_hogwild.sharing.merge import RULES
+from lightning_hogwild.sharing.rules import RULES
 
 _MOST_WORKERS_ALIASING_DENSE = 2
 _STEPS_IN_FLIGHT = 4  # Workers times period: the steps that can be missing from a local copy.

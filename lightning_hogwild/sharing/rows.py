@@ -1,6 +1,5 @@
 """A local copy of a sparse table, of which an exchange moves only the rows that changed."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,8 +10,9 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from typing_extensions import override
 
 from lightning_hogwild.sharing.arena import Arena, Form
+from lightning_hogwild.sharing.blocks import BLOCK, Block, Scratch
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import BLOCK, Array, Rule, working_dtype
+from lightning_hogwild.sharing.rules import Array, Rule
 from lightning_hogwild.sharing.ties import Copy, raise_untied
 from lightning_hogwild.sharing.transfer import Transfer
 
@@ -29,47 +29,84 @@ def changes_rows_alone(place: Place, optimizer: Optimizer | None) -> bool:
     return not any(group.get("momentum") for group in optimizer.param_groups)
 
 
-class Stamps:
-    """A shared number for each row of a table. Whoever writes rows gives them a new one afterwards."""
+class Notices:
+    """A flag for each worker and row of a table, which says that another has written the row since it looked."""
 
-    def __init__(self, shared: Tensor, writer: int, writers: int) -> None:
-        self._shared = shared.numpy()
-        self._seen = self._shared.copy()
-        self._numbers = itertools.count(writers + writer, writers)
+    def __init__(self, shared: Tensor, reader: int | None = None) -> None:
+        flags = list(shared.numpy())
+        self._own = np.zeros(0, dtype=bool) if reader is None else flags.pop(reader)
+        self._others = flags
 
     @staticmethod
-    def form(table: Form) -> Form:
-        return Form(table.shape[:1], (1,), torch.int32)
+    def form(table: Form, workers: int) -> Form:
+        return Form((workers, table.shape[0]), (table.shape[0], 1), torch.bool)
 
-    def mark(self, rows: Rows) -> None:
-        """The writer must read these rows afterwards, since this hides another's mark on them."""
-        self._shared[rows] = self._seen[rows] = next(self._numbers) % 2**31
+    def post(self, rows: Rows) -> None:
+        """Call it after writing the rows."""
+        for flags in self._others:
+            flags[rows] = True
 
-    def take_news(self) -> Rows:
-        """The rows that others have written since the last call."""
-        rows = np.flatnonzero(self._shared != self._seen)
-        self._seen[rows] = self._shared[rows]
+    def take(self) -> Rows:
+        """Call it before reading the rows, so that a write in between is noticed again."""
+        (rows,) = self._own.nonzero()
+        self._own[rows] = False
         return rows
 
 
-class RowCopy(Copy):
-    """Learns its own rows from the gradients, and the others' from the stamps."""
+class _HostRows:
+    """Moves rows of a matrix on the host, each as one item. torch would go element by element."""
 
-    def __init__(self, place: Place, arena: Arena, transfer: Transfer, rule: Rule, stamps: Stamps) -> None:
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix = matrix
+        self.items = matrix.view(torch.uint8).numpy().view(f"V{matrix.shape[1] * matrix.itemsize}")[:, 0]
+
+    def read(self, rows: Rows, chunk: "_HostRows") -> None:
+        self.items.take(rows, out=chunk.items[: len(rows)], mode="clip")
+
+    def write(self, rows: Rows, chunk: "_HostRows") -> None:
+        self.items[rows] = chunk.items[: len(rows)]
+
+    def words(self, count: int) -> Array:
+        """The first rows' bits, which compare faster than floats, and equal if both are NaN."""
+        return self.items[:count].view(np.uint8 if self.items.itemsize % 8 else np.int64).reshape(count, -1)
+
+
+class _DeviceRows:
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix = matrix
+
+    def read(self, rows: Rows, chunk: _HostRows) -> None:
+        chunk.matrix[: len(rows)].copy_(self.matrix[torch.from_numpy(rows).to(self.matrix.device)])
+
+    def write(self, rows: Rows, chunk: _HostRows) -> None:
+        device = self.matrix.device
+        self.matrix.index_copy_(0, torch.from_numpy(rows).to(device), chunk.matrix[: len(rows)].to(device))
+
+
+class RowCopy(Copy):
+    """Learns its own rows from the gradients, and the others' from their notices."""
+
+    def __init__(
+        self, place: Place, arena: Arena, transfer: Transfer, rule: Rule, scratch: Scratch, notices: Notices
+    ) -> None:
         super().__init__([place], transfer)
-        self._rule, self._stamps, self._table, self._form = rule, stamps, place.tensor, arena.forms[place.name]
-        if self._table.is_shared() or not self._table.untyped_storage().resizable():  # Another worker's too.
-            place.point_at(self._table.detach().clone())
-        self._shared, self._base = arena.shared(place.name), self._form.empty()
-        self._drift = rule.new_drift(self._base)
+        self._rule, self._notices, self._table, self._form = rule, notices, place.tensor, arena.forms[place.name]
+        self._scratch = scratch
+        if self._on_host:
+            place.point_at(self._form.large().copy_(self._table.detach()))
+        self._find()
+        self._shared, self._base = _HostRows(arena.shared(place.name)), _HostRows(self._form.large())
+        # Only contested rows have a drift, and NumPy's zeros take no memory until they are written.
+        self._drift = np.zeros(self._form.shape, np.float64 if self._form.dtype is torch.float64 else np.float32)
         self._touched: list[Tensor] = []
-        self._check_all, self._address = False, self._table.data_ptr()
+        self._is_own = np.zeros(len(self._table), dtype=bool)
+        self._check_all = False
         self._hook = self._table.register_post_accumulate_grad_hook(self._note_rows)
         width = self._form.width
         self._height = max(1, BLOCK // width)
         chunk = Form((self._height, width), (width, 1), self._form.dtype)
-        self._chunks = chunk.empty() if self._on_host else transfer.buffer(chunk), chunk.empty(), chunk.empty()
-        self._drift_chunk = chunk._replace(dtype=working_dtype(self._base)).empty()
+        self._local_chunk = _HostRows(chunk.empty() if self._on_host else transfer.buffer(chunk))
+        self._base_chunk, self._shared_chunk = _HostRows(chunk.empty()), _HostRows(chunk.empty())
 
     def check_all_rows(self) -> None:
         """Has the next exchange look for changes that no gradient announced."""
@@ -80,36 +117,42 @@ class RowCopy(Copy):
         (place,), table = self.places, self._table
         if place.store.get(place.key) is not table or not self._form.fits(table) or not table.is_contiguous():
             raise_untied(place, table)
-        self._address = table.data_ptr()
+        if not self._on_host or table.data_ptr() != self._address:
+            self._find()
 
     @override
     def merge(self) -> None:
-        if self._check_all:
-            own = np.ones(len(self._base), dtype=bool)
-        else:
-            own = np.zeros(len(self._base), dtype=bool)
-            for rows in self._touched:
-                own[rows.cpu().numpy()] = True
-        self._touched, self._check_all = [], False
-        news = self._stamps.take_news()
-        for index, chunk in enumerate(self._in_chunks(np.flatnonzero(own))):
-            self._merge_rows(chunk, first=index == 0)
-        for chunk in self._in_chunks(news[~own[news]]):
-            if np.array_equal(_bits(self._read(chunk)), _bits(_take(self._base, chunk, self._chunks[1]))):
-                self._pull_rows(chunk)
+        is_own, news = self._is_own, self._notices.take()
+        self._mark_own_rows()
+        shared_with_me = is_own[news]
+        contested = news[shared_with_me]
+        is_own[contested] = False
+        (alone,) = is_own.nonzero()
+        is_own[alone] = False
+        for rows in self._in_chunks(alone):
+            self._add(rows) if self._rule.plan.weight == 1 else self._merge(rows)
+        for rows in self._in_chunks(contested):
+            self._merge(rows)
+        for rows in self._in_chunks(news[~shared_with_me]):
+            if self._differences(rows).any():  # Changed without a gradient, as by `max_norm`.
+                self._merge(rows)
             else:
-                self._merge_rows(chunk)
+                self._pull(rows)
 
     @override
     def pull(self) -> None:
-        self._stamps.take_news()
-        self._table.data.copy_(self._base.copy_(self._shared))
+        self._notices.take()
+        self._table.data.copy_(self._base.matrix.copy_(self._shared.matrix))
 
     @override
     def release(self) -> None:
         self._hook.remove()
-        if self._on_host and self._table.data_ptr() == self._address:  # Lending it to NumPy has frozen its size.
+        if self._on_host and self._table.data_ptr() == self._address:
             self._table.data = self._table.data.clone()
+
+    def _find(self) -> None:
+        self._local = (_HostRows if self._on_host else _DeviceRows)(self._table.data)
+        self._address = self._table.data_ptr()
 
     def _note_rows(self, table: Tensor) -> None:
         if table.grad is not None and table.grad.is_sparse:
@@ -117,46 +160,57 @@ class RowCopy(Copy):
         else:
             self._check_all = True
 
+    def _mark_own_rows(self) -> None:
+        if self._check_all:
+            for rows in self._in_chunks(np.arange(len(self._is_own))):
+                self._is_own[rows] = self._differences(rows).any(1)
+        else:
+            for touched in self._touched:
+                self._is_own[touched.numpy(force=True)] = True
+        self._touched, self._check_all = [], False
+
     def _in_chunks(self, rows: Rows) -> Iterator[Rows]:
         return (rows[start : start + self._height] for start in range(0, len(rows), self._height))
 
-    def _merge_rows(self, rows: Rows, *, first: bool = False) -> None:
-        drift = None if self._drift is None else _take(self._drift, rows, self._drift_chunk)
-        base, shared = _take(self._base, rows, self._chunks[1]), _take(self._shared, rows, self._chunks[2])
-        block = self._rule.block(self._read(rows), base, shared, drift)
-        weight, changed = self._rule.weigh(block, self.caution, first=first)
-        if self._drift is not None and drift is not None:
-            _put(self._drift, rows, drift)
-        change = block.change.mul_(weight).to(shared.dtype)
-        written, change = (rows, change) if changed.all() else (rows[changed], change[torch.from_numpy(changed)])
-        self._shared.scatter_add_(0, torch.from_numpy(written).unsqueeze(1).expand_as(change), change)
-        self._stamps.mark(written)
-        self._pull_rows(rows)
+    def _read(self, rows: Rows) -> None:
+        self._local.read(rows, self._local_chunk)
+        self._base.read(rows, self._base_chunk)
 
-    def _read(self, rows: Rows) -> Tensor:
-        table = self._table.data
-        if self._on_host:
-            return _take(table, rows, self._chunks[0])
-        return self._chunks[0][: len(rows)].copy_(table[torch.from_numpy(rows).to(table.device)])
+    def _differences(self, rows: Rows) -> Array:
+        self._read(rows)
+        differs: Array = self._local_chunk.words(len(rows)) != self._base_chunk.words(len(rows))
+        return differs
 
-    def _pull_rows(self, rows: Rows) -> None:
-        fresh, table = _take(self._shared, rows, self._chunks[0]), self._table.data
-        _put(self._base, rows, fresh)
-        if self._on_host:
-            _put(table, rows, fresh)
-        else:
-            table.index_copy_(0, torch.from_numpy(rows).to(table.device), fresh.to(table.device))
+    def _add(self, rows: Rows) -> None:
+        """Rows that nobody else has changed arrive whole, and then need no pull."""
+        self._read(rows)
+        self._base.write(rows, self._local_chunk)
+        block = self._block(rows)
+        self._write(rows, block.change, block.find_change())
 
+    def _merge(self, rows: Rows) -> None:
+        self._read(rows)
+        self._shared.read(rows, self._shared_chunk)
+        rule, block, drift = self._rule, self._block(rows), self._drift[rows]
+        block.drift = torch.from_numpy(drift)
+        change, weights, size = block.weigh(rule.plan, rule)
+        if rule.adapts:
+            self._drift[rows] = drift
+        self._write(rows, change.mul_(weights), size)
+        self._pull(rows)
 
-def _take(table: Tensor, rows: Rows, chunk: Tensor) -> Tensor:
-    return torch.index_select(table, 0, torch.from_numpy(rows), out=chunk[: len(rows)])
+    def _block(self, rows: Rows) -> Block:
+        chunks = self._local_chunk, self._base_chunk, self._shared_chunk
+        local, base, shared = (chunk.matrix[: len(rows)] for chunk in chunks)
+        return Block(local, base, shared, self._scratch)
 
+    def _write(self, rows: Rows, change: Tensor, size: Array) -> None:
+        if not size.all():  # Adding zero to a row would race with a worker that has changed it.
+            rows, change = rows[size > 0], change[torch.from_numpy(size > 0)]
+        self._shared.matrix.index_add_(0, torch.from_numpy(rows), change.to(self._form.dtype))
+        self._notices.post(rows)
 
-def _put(table: Tensor, rows: Rows, values: Tensor) -> None:
-    """NumPy copies whole rows, where ``index_copy_`` goes element by element."""
-    _bits(table)[rows] = _bits(values)
-
-
-def _bits(matrix: Tensor) -> Array:
-    """NumPy lacks bfloat16, and compares words faster than floats."""
-    return matrix.view(torch.uint8 if matrix.shape[1] * matrix.itemsize % 8 else torch.int64).numpy()
+    def _pull(self, rows: Rows) -> None:
+        self._shared.read(rows, self._local_chunk)
+        self._base.write(rows, self._local_chunk)
+        self._local.write(rows, self._local_chunk)

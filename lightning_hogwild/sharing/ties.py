@@ -1,5 +1,6 @@
 """The ways in which a worker's tensor is tied to its twin in the shared model."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,11 +10,26 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hogwild.sharing.arena import Arena, Form
+from lightning_hogwild.sharing.blocks import BLOCK, Scratch
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.merge import BLOCK, Caution, Merger, Rule, as_rows, mix_buffer
+from lightning_hogwild.sharing.merge import Merger, as_rows, mix_buffer
+from lightning_hogwild.sharing.rules import Rule
 from lightning_hogwild.sharing.transfer import Transfer
 
 _LONGEST_REST = 63  # Exchanges.
+
+
+class Watch:
+    """Tells whether parameters are all still where they were tied. A Python loop would show in a deep model's step."""
+
+    def __init__(self, places: Sequence[Place], addresses: Sequence[int]) -> None:
+        self._getters, self._keys = [place.store.get for place in places], [place.key for place in places]
+        self._tensors, self._addresses = [place.tensor for place in places], list(addresses)
+
+    def sees_no_move(self) -> bool:
+        found = map(operator.call, self._getters, self._keys)
+        in_place = all(map(operator.is_, found, self._tensors))
+        return in_place and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
 
 class Alias:
@@ -53,9 +69,11 @@ class Copy(ABC):
     def __init__(self, places: Sequence[Place], transfer: Transfer) -> None:
         self.places = places
         self.tensors = [place.tensor for place in places]
-        self.caution = Caution()
         self._transfer = transfer
         self._on_host = self.tensors[0].is_cpu
+
+    def follow(self, momentum: float | None) -> None:  # noqa: B027
+        """Takes the momentum of the tensors' optimizer, or None if they have none."""
 
     def is_due(self) -> bool:
         """Whether to take part in this exchange. A flush doesn't ask."""
@@ -89,7 +107,7 @@ class _Span(Copy):
         self._forms = [arena.forms[place.name] for place in places]
         self._starts = [arena.start(place.name) - arena.start(places[0].name) for place in places]
         whole = Form.of(self._shared)
-        self._host = (whole.empty() if self._on_host else transfer.buffer(whole)).zero_()
+        self._host = (whole.large() if self._on_host else transfer.buffer(whole)).zero_()
         self._views = self._split(self._host)
         self._rest = self._turns_to_skip = 0
 
@@ -112,17 +130,22 @@ class LocalCopy(_Span):
 
     _can_correct = False
 
-    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule) -> None:
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule, scratch: Scratch) -> None:
         super().__init__(places, arena, transfer)
         if len(places) == 1:
             local, shared = as_rows(self._views[0]), as_rows(arena.shared(places[0].name))
         else:
             local, shared = (as_rows(flat.view(-1, self._forms[0].width)) for flat in (self._host, self._shared))
         self._addresses = [view.data_ptr() for view in self._views]
+        self._watch = Watch(places, self._addresses if self._on_host else [t.data_ptr() for t in self.tensors])
         if self._on_host:
             self._views = [_with_own_storage(view) for view in self._views]
             self._find()
-        self._merger = Merger(rule, local, shared, can_correct=self._can_correct)
+        self._merger = Merger(rule, scratch, local, shared, can_correct=self._can_correct)
+
+    @override
+    def follow(self, momentum: float | None) -> None:
+        self._merger.follow(momentum)
 
     @override
     def download(self) -> None:
@@ -133,7 +156,7 @@ class LocalCopy(_Span):
 
     @override
     def merge(self) -> None:
-        self._plan_next(self._merger.merge(self.caution))
+        self._plan_next(self._merger.merge())
         self._upload()
 
     @override
@@ -148,6 +171,8 @@ class LocalCopy(_Span):
                 place.point_at(tensor.detach().clone())
 
     def _find(self) -> None:
+        if self._watch.sees_no_move():
+            return
         for index, (place, tensor, address) in enumerate(zip(self.places, self.tensors, self._addresses, strict=True)):
             if place.store.get(place.key) is not tensor:
                 raise_untied(place, tensor)
@@ -171,8 +196,8 @@ class OverlappedCopy(LocalCopy):
 
     _can_correct = True
 
-    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule) -> None:
-        super().__init__(places, arena, transfer, rule)
+    def __init__(self, places: Sequence[Place], arena: Arena, transfer: Transfer, rule: Rule, scratch: Scratch) -> None:
+        super().__init__(places, arena, transfer, rule, scratch)
         self._snapshot = torch.empty_like(self._host, device=self.tensors[0].device)
         self._snapshot_views = self._split(self._snapshot)
 
@@ -184,7 +209,7 @@ class OverlappedCopy(LocalCopy):
         self._transfer.copy(self._host, self._snapshot)
 
     def merge_snapshot(self) -> None:
-        self._merger.merge(self.caution, corrects=True)
+        self._merger.merge(corrects=True)
         self._transfer.copy(self._snapshot, self._host)
 
     def correct(self) -> None:

@@ -14,7 +14,7 @@ from lightning_hogwild.sharing.control import Fault, Field
 from lightning_hogwild.sharing.gathering import gather_objects
 from lightning_hogwild.sharing.inventory import Place
 from lightning_hogwild.sharing.nodes.rounds import BufferRounds, ParameterRounds
-from lightning_hogwild.sharing.rows import Stamps
+from lightning_hogwild.sharing.rows import Notices
 from lightning_hogwild.sharing.team import Team
 
 _POLL = 0.002
@@ -28,7 +28,7 @@ class Link:
     def spread(self, arena: Arena) -> None:
         """Gives every node the shared model of rank 0's."""
 
-    def start(self, arena: Arena, places: Mapping[str, Place], stamps: Arena | None) -> None:
+    def start(self, arena: Arena, places: Mapping[str, Place], notices: Arena | None) -> None:
         """Called before the workers leave a meeting point."""
 
     def catch_up(self) -> None:
@@ -62,16 +62,15 @@ class _NodeLink(Link):
             dist.broadcast(arena.shared_bytes(), 0, self._group)
 
     @override
-    def start(self, arena: Arena, places: Mapping[str, Place], stamps: Arena | None) -> None:
+    def start(self, arena: Arena, places: Mapping[str, Place], notices: Arena | None) -> None:
         if self._group is None:
             return
         team = self._team
-        if self._built_for != (arena, stamps):
-            self._built_for = arena, stamps
-            writer = (team.node.size, team.node.size + 1)
-            marks = {name: Stamps(stamps.shared(name), *writer) for name in stamps.forms} if stamps else {}
+        if self._built_for != (arena, notices):
+            self._built_for = arena, notices
+            boards = {name: Notices(notices.shared(name)) for name in notices.forms} if notices else {}
             trained = {name: arena.shared(name) for name in arena.forms if places[name].is_trainable}
-            self._parameters = ParameterRounds(trained, marks, self._rule, team.node.count, extra=2 + team.size)
+            self._parameters = ParameterRounds(trained, boards, self._rule, team.node.count, extra=2 + team.size)
             self._buffers = BufferRounds({name: arena.shared(name) for name in arena.forms if name not in trained})
         self._parameters.reset()
         self._buffers.reset()

@@ -16,8 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hogwild.sharing.merge import MEMORY, as_rows, mix_buffer, working_dtype
-from lightning_hogwild.sharing.rows import Stamps
+from lightning_hogwild.sharing.merge import as_rows, mix_buffer
+from lightning_hogwild.sharing.rows import Notices
+from lightning_hogwild.sharing.rules import MEMORY, working_dtype
 
 _CAUTION = 0.7
 _BLOCK = 1 << 18
@@ -30,7 +31,7 @@ class _Rows(NamedTuple):
     drift: Tensor
     total: Tensor
     squares: Tensor
-    stamps: Stamps | None
+    notices: Notices | None
     first_row: int
 
 
@@ -38,7 +39,7 @@ class ParameterRounds:
     """Keeps the model that all nodes have in common, and the message that they sum in a round."""
 
     def __init__(
-        self, shared: Mapping[str, Tensor], stamps: Mapping[str, Stamps], rule: str, nodes: int, extra: int
+        self, shared: Mapping[str, Tensor], notices: Mapping[str, Notices], rule: str, nodes: int, extra: int
     ) -> None:
         self._rule, self._nodes = rule, nodes
         tables = {name: as_rows(tensor) for name, tensor in shared.items()}
@@ -46,7 +47,7 @@ class ParameterRounds:
         self.message = torch.zeros(extra + sum(t.numel() + len(t) for t in tables.values()), dtype=dtype, device="cpu")
         self.extra = self.message[:extra]
         """Room for the caller's own numbers."""
-        self._blocks = list(self._split(tables, stamps, self.message[extra:]))
+        self._blocks = list(self._split(tables, notices, self.message[extra:]))
         self._mass = 0.0
 
     def reset(self) -> None:
@@ -68,8 +69,8 @@ class ParameterRounds:
             block.base.add_(move)
             correction = move.sub_(block.own)
             block.shared.add_(correction)
-            if block.stamps:
-                block.stamps.mark(correction.any(1).nonzero().squeeze(1).numpy() + block.first_row)
+            if block.notices:
+                block.notices.post(correction.any(1).nonzero().squeeze(1).numpy() + block.first_row)
 
     def settle(self) -> None:
         """Removes rounding errors, once no worker trains and the last change has been applied."""
@@ -88,14 +89,14 @@ class ParameterRounds:
         return weight.unsqueeze(1)
 
     @staticmethod
-    def _split(tables: Mapping[str, Tensor], stamps: Mapping[str, Stamps], room: Tensor) -> Iterator[_Rows]:
+    def _split(tables: Mapping[str, Tensor], notices: Mapping[str, Notices], room: Tensor) -> Iterator[_Rows]:
         for name, table in tables.items():
             height = max(1, _BLOCK // table.shape[1])
             for index, shared in enumerate(table.split(height)):
                 total, squares, room = room.tensor_split([shared.numel(), shared.numel() + len(shared)])
                 base, own, drift = room.new_zeros(3, *shared.shape)
                 yield _Rows(
-                    shared, base, own, drift, total.view(shared.shape), squares, stamps.get(name), index * height
+                    shared, base, own, drift, total.view(shared.shape), squares, notices.get(name), index * height
                 )
 
 

@@ -1,0 +1,155 @@
+"""The merge rules, with workers that take turns in one process so that every run repeats."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lightning_hogwild.sharing import merge
+from lightning_hogwild.sharing.blocks import NotFiniteError, Scratch
+from lightning_hogwild.sharing.merge import Merger
+from lightning_hogwild.sharing.rules import Rule, momenta
+from tests.support import Tallying, fit, hogwild, indices
+
+pytestmark = pytest.mark.oldest
+
+
+class Turns:
+    def __init__(self, shared, workers, rule="auto", momentum=0.9):
+        self.shared, self.locals = shared, [shared.clone() for _ in range(workers)]
+        self._rules = [Rule(rule, workers, 1) for _ in range(workers)]
+        pairs = zip(self._rules, self.locals, strict=True)
+        self._mergers = [Merger(rule, Scratch(), local, shared, can_correct=False) for rule, local in pairs]
+        self._steps, self._seen = 0, [0] * workers
+        for merger in self._mergers:
+            merger.follow(momentum)
+            merger.pull()
+
+    def exchange(self, worker, final=False):
+        self._rules[worker].begin(int(not final), self._steps - self._seen[worker], final=final)
+        self._seen[worker] = self._steps = self._steps + (not final)
+        self._mergers[worker].merge()
+
+    def train(self, rounds, step):
+        for _ in range(rounds):
+            for worker, local in enumerate(self.locals):
+                step(worker, local)
+                self.exchange(worker)
+        for worker in range(len(self.locals)):
+            self.exchange(worker, final=True)
+        return self.shared
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    owners=st.lists(st.integers(0, 3), min_size=1, max_size=9),
+    width=st.integers(1, 40),
+    momentum=st.sampled_from([None, 0.0, 0.5, 0.9]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    transposed=st.booleans(),
+)
+def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(owners, width, momentum, dtype, transposed):
+    torch.manual_seed(0)
+    owners = torch.tensor(owners)
+    start = torch.randn(width, len(owners), dtype=dtype)
+    start = start.T if transposed else start.T.contiguous()
+    expected = start.clone()
+
+    def step(worker, local):
+        change = (1 + torch.randn_like(local)) * (owners == worker)[:, None]
+        local += change
+        expected.add_(change)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(merge, "BLOCK", 64)
+        result = Turns(start.clone(), 3, momentum=momentum).train(6, step)
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
+    assert torch.equal(result[owners == 3], start[owners == 3])
+
+
+def descend(rule, workers, rate, momentum=0.9, declared=0.9):
+    """The loss left of a noisy quadratic, whose curvature spans two orders of magnitude."""
+    torch.manual_seed(0)
+    curvature, rounds = torch.logspace(-2, 0, 32), 1600 // workers
+    speeds, taken = torch.zeros(workers, 16, 32), [0] * workers
+
+    def step(worker, local):
+        speeds[worker] = momentum * speeds[worker] + curvature * local + 0.02 * torch.randn_like(local)
+        local -= rate * (1 - taken[worker] / rounds) * speeds[worker]
+        taken[worker] += 1
+
+    try:
+        result = Turns(torch.randn(16, 32), workers, rule, declared).train(rounds, step)
+    except NotFiniteError:
+        return torch.inf
+    return (curvature * result**2).mean().item()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_auto_survives_a_rate_at_which_sum_diverges():
+    assert descend("sum", 16, 0.2) > 1
+    assert descend("auto", 16, 0.2) < 5 * descend("sum", 1, 0.2, declared=0)
+
+
+def test_auto_keeps_the_progress_that_mean_throws_away():
+    alone = descend("sum", 1, 0.0003)
+    assert descend("mean", 8, 0.0003) > 4 * alone
+    assert descend("auto", 8, 0.0003) < 1.3 * alone
+
+
+def test_steps_that_are_rougher_than_the_declared_momentum_get_no_lead():
+    assert descend("auto", 16, 1, momentum=0) < 2 * descend("auto", 16, 1, momentum=0, declared=0)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.0, 0.9])
+def test_a_steady_update_adds_up_among_rows_that_are_noisy(momentum):
+    torch.manual_seed(0)
+
+    def step(worker, local):
+        local[0] += 1e-3
+        local[1:] += torch.randn(15, 32) - 0.5 * local[1:]
+
+    total = Turns(torch.zeros(16, 32), 8, momentum=momentum).train(500, step)[0]
+    assert 0.9 * 4 < total.min() <= total.max() < 1.1 * 4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("momentum", [None, 0.0, 0.9])
+def test_a_held_infinity_stays_and_a_new_one_is_refused(momentum, dtype):
+    turns = Turns(torch.tensor([[0, -torch.inf]] * 2, dtype=dtype), 2, momentum=momentum)
+    assert turns.train(4, lambda worker, local: local[worker].add_(1)).tolist() == [[4, -torch.inf]] * 2
+    turns.locals[0][0, 0] = torch.inf
+    with pytest.raises(NotFiniteError):
+        turns.exchange(0)
+    assert turns.shared.tolist() == [[4, -torch.inf]] * 2
+
+
+def test_momentum_is_read_from_each_parameter_group():
+    a, b, c, d = (nn.Parameter(torch.zeros(1)) for _ in range(4))
+    optimizers = [
+        torch.optim.SGD([{"params": [a], "momentum": 0.8}, {"params": [b]}]),
+        torch.optim.Adam([c], betas=(0.5, 0.9)),
+        torch.optim.Adagrad([d]),
+    ]
+    assert momenta(optimizers) == {id(a): 0.8, id(b): 0, id(c): 0.5, id(d): 0}
+
+
+@pytest.mark.parametrize("period", [1, 3])
+def test_what_the_lead_brings_forward_is_gone_at_every_meeting_point(period):
+    class OwnRow(Tallying):
+        def training_step(self, batch, batch_idx):
+            return -self.dense[self.global_rank].sum()
+
+        def on_train_epoch_end(self):
+            self.notes.append(self.dense.detach().clone())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.dense], lr=1, momentum=0.9)
+
+    module = OwnRow(1)
+    module.dense = nn.Parameter(torch.zeros(2, 5))
+    first, _ = fit(module, indices(10), strategy=hogwild(local_copy=True, sync_every=period), max_epochs=2)
+    travelled = torch.cumsum(10 * (1 - 0.9 ** torch.arange(1, 11)), 0)
+    torch.testing.assert_close(first.notes, [travelled[steps - 1].expand(2, 5) for steps in (5, 10)])
