@@ -9,7 +9,7 @@ from torch import nn
 from lightning_hogwild.sharing import merge
 from lightning_hogwild.sharing.blocks import NotFiniteError, Scratch
 from lightning_hogwild.sharing.merge import Merger
-from lightning_hogwild.sharing.rules import Rule, momenta
+from lightning_hogwild.sharing.rules import Rule, Stepping, steppings
 from tests.support import Tallying, fit, hogwild, indices
 
 pytestmark = pytest.mark.oldest
@@ -23,7 +23,7 @@ class Turns:
         self._mergers = [Merger(rule, Scratch(), local, shared, can_correct=False) for rule, local in pairs]
         self._steps, self._seen = 0, [0] * workers
         for merger in self._mergers:
-            merger.follow(momentum)
+            merger.follow(None if momentum is None else Stepping(momentum))
             merger.pull()
 
     def exchange(self, worker, final=False):
@@ -133,7 +133,7 @@ def test_momentum_is_read_from_each_parameter_group():
         torch.optim.Adam([c], betas=(0.5, 0.9)),
         torch.optim.Adagrad([d]),
     ]
-    assert momenta(optimizers) == {id(a): 0.8, id(b): 0, id(c): 0.5, id(d): 0}
+    assert steppings(optimizers) == {id(a): (0.8, False), id(b): (0, False), id(c): (0.5, True), id(d): (0, False)}
 
 
 @pytest.mark.parametrize("period", [1, 3])

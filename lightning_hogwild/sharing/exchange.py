@@ -15,7 +15,7 @@ from lightning_hogwild.sharing.health import NAN_REMEDY
 from lightning_hogwild.sharing.inventory import Place
 from lightning_hogwild.sharing.options import Options
 from lightning_hogwild.sharing.rows import Notices, RowCopy, changes_rows_alone
-from lightning_hogwild.sharing.rules import Rule, momenta
+from lightning_hogwild.sharing.rules import Rule, Stepping, steppings
 from lightning_hogwild.sharing.tally import Tally
 from lightning_hogwild.sharing.team import Team
 from lightning_hogwild.sharing.ties import BufferCopy, Copy, LocalCopy, OverlappedCopy
@@ -51,11 +51,11 @@ class Exchanger:
         known = {_identity(type(c), c.places, c.tensors): c for c in self._copies} if arena is self._arena else {}
         if forms != (self.notices.forms if self.notices else {}):
             self.notices, known = Arena(forms, node.rank, node.gather) if forms else None, {}
-        copies, momentum = [], momenta(set(owners.values()))
-        for run in _runs(places, kinds, momentum, arena):
+        copies, stepping = [], steppings(set(owners.values()))
+        for run in _runs(places, kinds, stepping, arena):
             kind, tensors = kinds[run[0].name], [place.tensor for place in run]
             copy = known.get(_identity(kind, run, tensors)) or self._make(kind, run, arena)
-            copy.follow(momentum.get(id(tensors[0])))
+            copy.follow(stepping.get(id(tensors[0])))
             copies.append(copy)
         for copy in set(self._copies) - set(copies):
             copy.release()
@@ -185,7 +185,7 @@ class Exchanger:
 
 
 def _runs(
-    places: Mapping[str, Place], kinds: Mapping[str, type[Copy]], momentum: Mapping[int, float], arena: Arena
+    places: Mapping[str, Place], kinds: Mapping[str, type[Copy]], stepping: Mapping[int, Stepping], arena: Arena
 ) -> Iterator[list[Place]]:
     """Bundles small tensors that are alike and neighbours in the arena. One by one, Python would take all the time."""
     run: list[Place] = []
@@ -197,7 +197,7 @@ def _runs(
         in_rows = len(form.shape) < 2 or form.stride[0] == form.width
         small = kind is not RowCopy and form.numel < BLOCK and (in_rows or kind is BufferCopy)
         tensor = place.tensor
-        rows = None if kind is BufferCopy else (form.width, momentum.get(id(tensor)), tensor.requires_grad)
+        rows = None if kind is BufferCopy else (form.width, stepping.get(id(tensor)), tensor.requires_grad)
         alike = (kind, form.dtype, tensor.device, rows) if small else None
         # A gap of less than the alignment holds no other tensor. Buffers may span it, but a matrix of rows can't.
         gap = (arena.start(name) - end) * form.dtype.itemsize

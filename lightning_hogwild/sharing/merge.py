@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_hogwild.sharing.arena import Form
 from lightning_hogwild.sharing.blocks import BLOCK, Block, Scratch
-from lightning_hogwild.sharing.rules import Planner, Rule
+from lightning_hogwild.sharing.rules import Planner, Rule, Stepping
 
 _MOSTLY = 0.75
 
@@ -26,10 +26,10 @@ class Merger:
         self._planner = Planner(rule, local, base, shared)
         self._trained = self._equipped = False
 
-    def follow(self, momentum: float | None) -> None:
-        """Takes the optimizer's momentum, or None for no optimizer. Call it only after a final exchange."""
-        self._planner.follow(momentum or 0.0)
-        self._trained, self._equipped = momentum is not None, not self._rule.adapts
+    def follow(self, stepping: Stepping | None) -> None:
+        """None means no optimizer. Call it only after a final exchange."""
+        self._planner.follow(stepping or Stepping())
+        self._trained, self._equipped = stepping is not None, not self._rule.adapts
 
     def pull(self) -> None:
         self._local.copy_(self._base.copy_(self._shared))

@@ -34,10 +34,19 @@ Array = npt.NDArray[Any]
 
 # These come from 2 to 16 workers on an MLP, a BatchNorm convnet and a transformer, each at a tuned and a low rate.
 _TREND_MEMORY, _COSINE_MEMORY = 0.95, 0.9
-_FULL_CAUTION, _NO_CAUTION = 0.2, 0.55  # Cosines between the others' change and its trend.
+# The cosines between the others' change and its trend at which the caution starts to fall, and reaches 0. Adam
+# evens out the elements of a step, which lowers the cosine, and bounds them, which makes overshooting milder.
+_STEADY, _STEADY_WITH_ADAM = (0.2, 0.55), (0.1, 0.35)
 _LONGEST_LEAD, _SHARE_LED = 2.0, 0.25
 _SMOOTH = 0.3  # The cosine between a worker's successive changes below which the lead shrinks.
 _SAMPLES = 1024
+
+
+class Stepping(NamedTuple):
+    """What the rule knows of a parameter's optimizer."""
+
+    momentum: float = 0.0
+    like_adam: bool = False
 
 
 class Plan(NamedTuple):
@@ -77,7 +86,7 @@ class Planner:
 
     def __init__(self, rule: Rule, local: Tensor, base: Tensor, shared: Tensor) -> None:
         self._rule = rule
-        self.longest_lead = 0.0
+        self.longest_lead, self._steady = 0.0, _STEADY
         stride = local.numel() // _SAMPLES | 1
         while any(math.gcd(stride, size) > 1 for size in local.shape):  # Or the sample would miss columns.
             stride += 2
@@ -88,8 +97,9 @@ class Planner:
         self._last, self._trend = np.zeros_like(self._values[:2])
         self._smoothness, self._steadiness = _Cosine(), _Cosine()
 
-    def follow(self, momentum: float) -> None:
-        coasting = momentum / (1 - momentum)  # How many times an update the momentum will yet add.
+    def follow(self, stepping: Stepping) -> None:
+        self._steady = _STEADY_WITH_ADAM if stepping.like_adam else _STEADY
+        coasting = stepping.momentum / (1 - stepping.momentum)  # How many times an update the momentum will yet add.
         self.longest_lead = min(_LONGEST_LEAD, _SHARE_LED * coasting) / math.sqrt(self._rule.period)
 
     def plan(self) -> Plan:
@@ -100,7 +110,8 @@ class Planner:
 
         steadiness = self._steadiness.observe(others, self._trend, rule.others_steps, kept) or 0.0
         self._trend += rule.trend_gain * (others - rule.others_steps * self._trend)
-        caution = _within_one((_NO_CAUTION - steadiness) / (_NO_CAUTION - _FULL_CAUTION))
+        low, high = self._steady
+        caution = _within_one((high - steadiness) / (high - low))
         if rule.final or not self.longest_lead:
             return Plan(caution=caution)
 
@@ -126,14 +137,14 @@ class _Cosine:
         return self._product / math.sqrt(lengths) if 0 < lengths < math.inf else None
 
 
-def momenta(optimizers: Iterable[Optimizer]) -> dict[int, float]:
-    """Each parameter's momentum, by its id."""
+def steppings(optimizers: Iterable[Optimizer]) -> dict[int, Stepping]:
+    """For each of the optimizers' parameters, by its id."""
     found = {}
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         betas = group.get("betas")
         momentum = betas[0] if isinstance(betas, tuple | list) and betas else group.get("momentum")
         momentum = float(momentum) if isinstance(momentum, float | Tensor) and 0 < momentum < 1 else 0.0
-        found.update(dict.fromkeys(map(id, group["params"]), momentum))
+        found.update(dict.fromkeys(map(id, group["params"]), Stepping(momentum, like_adam=betas is not None)))
     return found
 
 

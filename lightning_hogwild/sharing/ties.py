@@ -13,7 +13,7 @@ from lightning_hogwild.sharing.arena import Arena, Form
 from lightning_hogwild.sharing.blocks import BLOCK, Scratch
 from lightning_hogwild.sharing.inventory import Place
 from lightning_hogwild.sharing.merge import Merger, as_rows, mix_buffer
-from lightning_hogwild.sharing.rules import Rule
+from lightning_hogwild.sharing.rules import Rule, Stepping
 from lightning_hogwild.sharing.transfer import Transfer
 
 _LONGEST_REST = 63  # Exchanges.
@@ -72,8 +72,8 @@ class Copy(ABC):
         self._transfer = transfer
         self._on_host = self.tensors[0].is_cpu
 
-    def follow(self, momentum: float | None) -> None:  # noqa: B027
-        """Takes the momentum of the tensors' optimizer, or None if they have none."""
+    def follow(self, stepping: Stepping | None) -> None:  # noqa: B027
+        """Learns how the tensors' optimizer steps, or with None that they have none."""
 
     def is_due(self) -> bool:
         """Whether to take part in this exchange. A flush doesn't ask."""
@@ -144,8 +144,8 @@ class LocalCopy(_Span):
         self._merger = Merger(rule, scratch, local, shared, can_correct=self._can_correct)
 
     @override
-    def follow(self, momentum: float | None) -> None:
-        self._merger.follow(momentum)
+    def follow(self, stepping: Stepping | None) -> None:
+        self._merger.follow(stepping)
 
     @override
     def download(self) -> None:
