@@ -12,7 +12,7 @@ import socket
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -148,6 +148,24 @@ class Workers:
         finally:
             for process in processes:
                 process.resume()
+
+
+def in_turns(functions: Mapping[str, Callable[[Link], Any]], count: int) -> dict[str, list[Any]]:
+    """Runs each function in workers of its own, and returns their results. One group runs at a time.
+
+    A group passes the turn on when all its workers report None. The speed of a shared machine drifts within seconds,
+    and this way all groups meet nearly the same machine.
+    """
+    with contextlib.ExitStack() as stack:
+        groups, reports = {}, {}
+        for name, function in functions.items():
+            groups[name] = stack.enter_context(Workers(function, count))
+            reports[name] = groups[name].collect()
+        while running := [name for name in groups if reports[name][0] is None]:
+            for name in running:
+                groups[name].answer()
+                reports[name] = groups[name].collect()
+    return reports
 
 
 def _trim_heap() -> None:

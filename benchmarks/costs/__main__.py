@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_subset("--suites", SUITES)
     parser.add_count("--floats", 11_000_000, "parameters of the dense exchange")
     parser.add_count("--rows", 117_659, "of the table, for sparse and table-size")
-    parser.add_count("--exchanges", 20, "that are timed")
+    parser.add_count("--exchanges", 50, "that are timed")
     parser.add_count("--table-steps", 1000, "for each worker in table-size")
     parser.add_count("--repeats", 3, "of table-size")
     parser.add_count("--workers", [2, 4, 8], "for overhead", many=True)
-    parser.add_count("--steps", 24, "that each worker times for overhead")
+    parser.add_count("--steps", 48, "that each worker times for overhead")
     parser.add_count("--table-mb", 1000, "for table-memory")
     parser.add_count("--copy-mb", 200, "of parameters, for copy-memory")
     quick = {"floats": 400_000, "rows": 5000, "exchanges": 3, "table_steps": 20, "repeats": 1, "workers": [2]}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks.costs import synthetic
-from benchmarks.processes import Link, Workers
+from benchmarks.processes import Link, in_turns
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
 from examples.wordnet import DIMENSIONS, batched_loader
@@ -83,6 +83,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
 
     times, allocations = [], {}
     for index, batch in enumerate(loader):
+        link.report()
         for turn in range(_WORKERS):
             dist.barrier()
             if turn == link.rank and index < len(loader) - 1:
@@ -95,11 +96,12 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     return {"floats": floats, "step_ms": step_ms, "exchange_ms": exchange_ms, "plain_ms": plain_ms, **allocations}
 
 
-def _run(report: Report, labels: dict[str, str], rule: str, workload: Workload) -> dict[str, Any]:
-    with Workers(partial(_take_turns, workload, rule), _WORKERS) as workers:
-        figures = workers.results()[0]
-    report.add(labels, median_ms=median(figures["exchange_ms"]), **figures)
-    return figures
+def _run(report: Report, suite: str, cases: dict[str, tuple[str, Workload]]) -> dict[str, dict[str, Any]]:
+    work = {name: partial(_take_turns, workload, rule) for name, (rule, workload) in cases.items()}
+    runs = {name: results[0] for name, results in in_turns(work, _WORKERS).items()}
+    for name, figures in runs.items():
+        report.add({"suite": suite, "case": name}, median_ms=median(figures["exchange_ms"]), **figures)
+    return runs
 
 
 def dense(report: Report, args: argparse.Namespace) -> None:
@@ -107,7 +109,7 @@ def dense(report: Report, args: argparse.Namespace) -> None:
     workload = synthetic.matrices(_TENSORS, height, _COLUMNS, batches=_WARM_UP + args.exchanges + 1)
     cases = {rule: (rule, workload) for rule in RULES}
     cases["auto, momentum"] = ("auto", replace(workload, optimizer="momentum"))
-    runs = {name: _run(report, {"suite": "dense", "rule": name}, *case) for name, case in cases.items()}
+    runs = _run(report, "dense", cases)
     floats = _TENSORS * height * _COLUMNS
     table(
         f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
@@ -132,7 +134,7 @@ def sparse(report: Report, args: argparse.Namespace) -> None:
         "dense, every row changed": synthetic.matrices(1, args.rows, DIMENSIONS, batches),
         "sparse, one batch's rows changed": synthetic.random_links(args.rows, batches),
     }
-    runs = {name: _run(report, {"suite": "sparse", "table": name}, "auto", tables[name]) for name in tables}
+    runs = _run(report, "sparse", {name: ("auto", workload) for name, workload in tables.items()})
     reference = median(runs["dense, every row changed"]["exchange_ms"])
     table(
         f"The exchange of a table of {args.rows:,} rows of {DIMENSIONS} on one thread: median (range)",

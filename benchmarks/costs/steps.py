@@ -10,11 +10,12 @@ import lightning as L
 from benchmarks.contenders import Contender, fit, hogwild
 from benchmarks.costs import synthetic
 from benchmarks.measure import WARM_UP_STEPS, measure
-from benchmarks.processes import Link, Workers
+from benchmarks.processes import Link, in_turns
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
 
 _TENSORS = 500
+_STEPS_PER_TURN = 4
 
 
 def table_size(report: Report, args: argparse.Namespace) -> None:
@@ -34,7 +35,10 @@ def table_size(report: Report, args: argparse.Namespace) -> None:
 
 
 class _CpuClock(L.Callback):
-    """Notes this process's CPU time where each forward pass starts, and where each optimizer step ends."""
+    """Notes this process's CPU time where each forward pass starts, and where each optimizer step ends.
+
+    It pauses as a forward pass starts, so that contenders can take turns.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -42,9 +46,13 @@ class _CpuClock(L.Callback):
         self.ends: list[float] = []
 
     def on_train_start(self, trainer: L.Trainer, task: L.LightningModule) -> None:
-        task.network.register_forward_pre_hook(lambda *_: self.starts.append(time.process_time()))
+        task.network.register_forward_pre_hook(self._start)
         trainer.optimizers[0].register_step_post_hook(lambda *_: self.ends.append(time.process_time()))
-        self._link.report()
+
+    def _start(self, *_: object) -> None:
+        self.starts.append(time.process_time())
+        if len(self.starts) % _STEPS_PER_TURN == 0:
+            self._link.report()
 
 
 def _time_steps(workload: Workload, contender: Contender, link: Link) -> tuple[float, float]:
@@ -58,7 +66,7 @@ def _time_steps(workload: Workload, contender: Contender, link: Link) -> tuple[f
 
 def overhead(report: Report, args: argparse.Namespace) -> None:
     """CPU time, since workers may outnumber cores. The reference is as many unrelated single-device runs at once."""
-    rows = []
+    rows, steps = [], WARM_UP_STEPS + args.steps + 1
     for count in args.workers:
         contenders = {
             "no strategy": Contender("single"),
@@ -66,13 +74,12 @@ def overhead(report: Report, args: argparse.Namespace) -> None:
             "aliased": hogwild(count, local_copy=False),
             "local copies": hogwild(count, local_copy=True),
         }
-        times = {}
-        for name, contender in contenders.items():
-            workload = synthetic.deep(_TENSORS, contender.workers * (WARM_UP_STEPS + args.steps + 1))
-            with Workers(partial(_time_steps, workload, contender), count) as workers:
-                workers.collect()
-                workers.answer()
-                step, between = times[name] = tuple(map(mean, zip(*workers.results(), strict=True)))
+        runs = {
+            name: partial(_time_steps, synthetic.deep(_TENSORS, contender.workers * steps), contender)
+            for name, contender in contenders.items()
+        }
+        times = {name: tuple(map(mean, zip(*each, strict=True))) for name, each in in_turns(runs, count).items()}
+        for name, (step, between) in times.items():
             report.add({"suite": "overhead", "workers": count, "mode": name}, step_ms=step, between_ms=between)
             plain_step, plain_between = times["no strategy"]
             own = between - plain_between
