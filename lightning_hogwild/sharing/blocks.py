@@ -1,5 +1,6 @@
 """The arithmetic of the merge rules on some rows of a tensor, in place."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from lightning_hogwild.sharing.rules import Array, Plan, Rule, working_dtype
 
-BLOCK = 1 << 17
+BLOCK = 1 << 18
 """Elements merged at a time: enough to hide Python's overhead, and few enough to stay in the caches."""
 
 _PARALLEL, _SAME_SIZE, _EXCHANGES_PER_CHECK = 0.99, 0.05, 8
+_MOSTLY = 0.75
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -65,13 +67,40 @@ class Block:
         return self._measure(self._change_array)
 
     def weigh(self, plan: Plan, rule: Rule) -> Update:
-        scale = plan.weight * (1 + plan.lead)
+        return self._weigh(self._find_values(plan), plan, rule)
+
+    def add(self, plan: Plan, rule: Rule) -> bool:
+        """Adds the weighted change to the shared rows, and says whether there was any."""
+        values, changed = self._find_values(plan), True
+        if not plan.caution and self._is_plain(values):
+            self.shared.add_(values, alpha=plan.scale)
+        else:
+            _, weights, size = self._weigh(values, plan, rule)
+            if _mostly(size):
+                self.shared.addcmul_(values, weights)
+            elif changed := bool(size.any()):  # Adding zero to a row would race with a worker whose own row it is.
+                rows = torch.from_numpy(np.flatnonzero(size))
+                self.shared.index_add_(0, rows, values[rows].mul_(weights[rows]).to(self.shared.dtype))
+        if self.advance is not None:
+            torch.mul(self.change, plan.lead, out=self.advance)
+        return changed
+
+    def _find_values(self, plan: Plan) -> Tensor:
+        """The rule's ``f`` over the plan's scale, which saves a pass."""
+        _subtract(self.local, self.base, self.change)
         if self.advance is None:
-            values, array, size = self.change, self._change_array, self.find_change()
-        else:  # This is f over the scale, which saves a pass.
-            _subtract(self.local, self.base, self.change)
-            values = torch.add(self.change, self.advance, alpha=-1 / scale, out=self.advance)
-            size = self._measure(array := values.numpy())
+            return self.change
+        return torch.add(self.change, self.advance, alpha=-1 / plan.scale, out=self.advance)
+
+    def _is_plain(self, values: Tensor) -> bool:
+        """Whether all is finite and most rows have changed. One column nearly always shows the latter."""
+        return math.isfinite(values.sum()) and _mostly(self._array(values)[:, values.shape[1] // 2])
+
+    def _array(self, values: Tensor) -> Array:
+        return self._change_array if values is self.change else values.numpy()
+
+    def _weigh(self, values: Tensor, plan: Plan, rule: Rule) -> Update:
+        size, scale = self._measure(array := self._array(values)), plan.scale
         if plan.caution:
             weights = self._overlap(array, size, rule)
             weights *= -plan.caution / (size + _TINY)
@@ -80,11 +109,6 @@ class Block:
         else:
             weights = np.full_like(size, scale)
         return Update(values, torch.from_numpy(weights[:, None]), size)
-
-    def note_lead(self, plan: Plan) -> None:
-        """Call it when the update has been added, and before the pull."""
-        if self.advance is not None:
-            torch.mul(self.change, plan.lead, out=self.advance)
 
     def _measure(self, array: Array) -> Array:
         size: Array = np.vecdot(array, array)
@@ -128,6 +152,10 @@ class Block:
         parallel = overlap > _PARALLEL * np.sqrt(size) * np.sqrt(theirs)
         parallel[self._steady_rows] |= theirs[self._steady_rows] == 0
         self._steady_rows = np.flatnonzero(parallel & (abs(size - self._last_size) < _SAME_SIZE * size))
+
+
+def _mostly(rows: Array) -> bool:
+    return bool(np.count_nonzero(rows) > _MOSTLY * len(rows))
 
 
 def _subtract(left: Tensor, right: Tensor, out: Tensor) -> None:

@@ -3,15 +3,12 @@
 import math
 from itertools import zip_longest
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_hogwild.sharing.arena import Form
 from lightning_hogwild.sharing.blocks import BLOCK, Block, Scratch
 from lightning_hogwild.sharing.rules import Planner, Rule, Stepping
-
-_MOSTLY = 0.75
 
 
 class Merger:
@@ -41,23 +38,16 @@ class Merger:
         """
         if not self._equipped:
             self._equip()
-        rule, rows_changed = self._rule, 0
+        rule, changed = self._rule, False
         plan = self._planner.plan() if rule.adapts and self._trained else rule.plan
         for block in self._blocks:
-            values, weights, size = block.weigh(plan, rule)
-            rows_changed += (count := int(np.count_nonzero(size)))
-            if count > _MOSTLY * len(size):
-                block.shared.addcmul_(values, weights)
-            elif count:  # Adding zero to a row would race with a worker whose own row it is.
-                rows = torch.from_numpy(np.flatnonzero(size))
-                block.shared.index_add_(0, rows, values[rows].mul_(weights[rows]).to(block.shared.dtype))
-            block.note_lead(plan)
+            changed |= block.add(plan, rule)
             block.base.copy_(block.shared)
             if corrects:
                 torch.sub(block.base, block.local, out=block.local).nan_to_num_(0)
             else:
                 block.local.copy_(block.base)
-        return rows_changed > 0
+        return changed
 
     def _equip(self) -> None:
         """Gives the blocks a drift or an advance, but never both, and only once they are known to need it."""

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_hogwild.sharing.arena import Arena, Form
 from lightning_hogwild.sharing.blocks import BLOCK, Block, Scratch
 from lightning_hogwild.sharing.inventory import Place
-from lightning_hogwild.sharing.rules import Array, Rule
+from lightning_hogwild.sharing.rules import Array, Rule, working_dtype
 from lightning_hogwild.sharing.ties import Copy, raise_untied
 from lightning_hogwild.sharing.transfer import Transfer
 
@@ -96,8 +96,8 @@ class RowCopy(Copy):
             place.point_at(self._form.large().copy_(self._table.detach()))
         self._find()
         self._shared, self._base = _HostRows(arena.shared(place.name)), _HostRows(self._form.large())
-        # Only contested rows have a drift, and NumPy's zeros take no memory until they are written.
-        self._drift = np.zeros(self._form.shape, np.float64 if self._form.dtype is torch.float64 else np.float32)
+        drift = self._form._replace(dtype=working_dtype(self._table))
+        self._drift = drift.large().zero_().numpy() if rule.adapts else None
         self._touched: list[Tensor] = []
         self._is_own = np.zeros(len(self._table), dtype=bool)
         self._check_all = False
@@ -191,10 +191,11 @@ class RowCopy(Copy):
     def _merge(self, rows: Rows) -> None:
         self._read(rows)
         self._shared.read(rows, self._shared_chunk)
-        rule, block, drift = self._rule, self._block(rows), self._drift[rows]
-        block.drift = torch.from_numpy(drift)
+        rule, block = self._rule, self._block(rows)
+        if self._drift is not None:
+            block.drift = torch.from_numpy(drift := self._drift[rows])
         change, weights, size = block.weigh(rule.plan, rule)
-        if rule.adapts:
+        if self._drift is not None:
             self._drift[rows] = drift
         self._write(rows, change.mul_(weights), size)
         self._pull(rows)

@@ -56,6 +56,10 @@ class Plan(NamedTuple):
     caution: float = 0.0
     lead: float = 0.0
 
+    @property
+    def scale(self) -> float:
+        return self.weight * (1 + self.lead)
+
 
 class Rule:
     """A worker's merge rule, with what all its tensors have in common in one exchange."""
