@@ -4,7 +4,7 @@ import ctypes
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_FROM_HEAP = 32 << 20  # glibc's own limit, at which it would arrive by itself in time.
@@ -32,3 +32,9 @@ def quiet_allocators() -> Iterator[None]:
             gc.unfreeze()
         if tuned:
             library.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+
+
+def return_free_memory() -> None:
+    """For after start-up, when the parameters have moved. Their first memory would otherwise be kept for good."""
+    with suppress(AttributeError):  # Only glibc has this function.
+        ctypes.CDLL(None).malloc_trim(0)

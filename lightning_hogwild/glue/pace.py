@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lightning_hogwild.glue.allocation import return_free_memory
 from lightning_hogwild.glue.balance import Claims
 from lightning_hogwild.glue.collectives import Collectives
 from lightning_hogwild.glue.internals.callbacks import level_callbacks, saves_scores_in_steps
@@ -121,7 +122,10 @@ class Pace:
 
     def _part(self) -> None:
         self._team.control.set(Field.POSITION, self.steps.position)
+        first = not self.model.has_trained
         self.model.part(self._trainer.optimizers)
+        if first:
+            return_free_memory()
         self._collectives.apart, self.validates, self.epoch_validates = True, False, None
         if self._sampled:
             self._noise.use_own()
