@@ -5,7 +5,6 @@ importing torch takes longer than most runs. OpenMP's threads don't survive a fo
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import socket
@@ -23,6 +22,7 @@ import torch._dynamo  # An optimizer imports it on first use, which would cost e
 
 from benchmarks.network import Host
 from examples.demo import quieten_lightning
+from lightning_hogwild.glue.allocation import return_free_memory
 from lightning_hogwild.glue.threads import usable_cores
 
 _SILENCE_LIMIT_SECONDS = 1800.0
@@ -43,7 +43,7 @@ def threads_for(workers: int) -> int:
 
 def memory() -> int:
     """Bytes of PSS over this process and its descendants. Where the system has no PSS, shared pages are left out."""
-    _trim_heap()
+    return_free_memory()  # What this process has freed must not be charged to a run.
     total = 0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -75,7 +75,7 @@ class Workers:
         self.peak_memory = 0
         self._connections, self._processes = [], []
         port = _free_port()
-        _trim_heap()
+        return_free_memory()
         gc.freeze()  # A worker's first full collection would otherwise copy every page of the inherited heap.
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -166,12 +166,6 @@ def in_turns(functions: Mapping[str, Callable[[Link], Any]], count: int) -> dict
                 groups[name].answer()
                 reports[name] = groups[name].collect()
     return reports
-
-
-def _trim_heap() -> None:
-    """What the watching process has freed must not be charged to a run. Only glibc has this function."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _receive(connection: Connection) -> Any:

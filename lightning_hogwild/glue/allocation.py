@@ -35,6 +35,6 @@ def quiet_allocators() -> Iterator[None]:
 
 
 def return_free_memory() -> None:
-    """For after start-up, when the parameters have moved. Their first memory would otherwise be kept for good."""
+    """Hands the heap's free pages back to the system."""
     with suppress(AttributeError):  # Only glibc has this function.
         ctypes.CDLL(None).malloc_trim(0)

@@ -124,7 +124,7 @@ class Pace:
         self._team.control.set(Field.POSITION, self.steps.position)
         first = not self.model.has_trained
         self.model.part(self._trainer.optimizers)
-        if first:
+        if first:  # The parameters have moved, and their first memory would be kept for good.
             return_free_memory()
         self._collectives.apart, self.validates, self.epoch_validates = True, False, None
         if self._sampled:
