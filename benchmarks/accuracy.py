@@ -54,7 +54,7 @@ def _contenders(workload: Workload, workers: int, args: argparse.Namespace) -> d
 
 def _workloads(suite: str, args: argparse.Namespace) -> dict[str, Workload]:
     if suite == "minilm":
-        return {"minilm, adam": fine_tuning.workload(args.wordnet)}
+        return {"minilm, adam": fine_tuning.minilm_workload(args.wordnet)}
     if suite == "defaults":
         settings = workloads.small_mlp_workloads(args.fashion_mnist)
         return {f"mlp, {name}": settings[name] for name in args.settings}

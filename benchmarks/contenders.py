@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import lightning as L
 import torch
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -60,7 +61,7 @@ class _Task(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _package(checkout: Path | None) -> ModuleType:
+def package(checkout: Path | None) -> ModuleType:
     """Call it in a worker: another version replaces this one for the rest of the process."""
     if checkout is None:
         return lightning_hogwild
@@ -72,11 +73,19 @@ def _package(checkout: Path | None) -> ModuleType:
 
 def _strategy(contender: Contender, workload: Workload) -> Strategy | str:
     if contender.kind == "hogwild":
-        return _package(contender.checkout).HogwildStrategy(**contender.options)
+        return package(contender.checkout).HogwildStrategy(**contender.options)
     if contender.kind == "ddp":
         # NCCL can't reduce sparse gradients.
         return DDPStrategy(process_group_backend="gloo" if workload.sparse else None, gradient_as_bucket_view=True)
     return "auto"
+
+
+def _accelerator(name: str) -> Accelerator | str:
+    if name != "simulated":
+        return name
+    from tests.simulated_device import SimulatedAccelerator
+
+    return SimulatedAccelerator()
 
 
 def fit(
@@ -93,11 +102,12 @@ def fit(
     _seed_worker(seed, rank)
     trainer = L.Trainer(
         strategy=_strategy(contender, workload),
-        accelerator=contender.accelerator,
+        accelerator=_accelerator(contender.accelerator),
         devices=contender.workers // len(contender.hosts),
         num_nodes=len(contender.hosts),
         max_epochs=workload.epochs,
         accumulate_grad_batches=workload.accumulation,
+        gradient_clip_val=workload.gradient_norm,
         use_distributed_sampler=not workload.by_label,
         callbacks=list(callbacks),
         limit_val_batches=None if validate else 0,

@@ -134,7 +134,7 @@ def _run(
     shared = workload.build().share_memory() if contender.kind == "bare" else None
     own_pauses = {pause // contender.workers for pause in pauses}
     work = partial(_train, workload, contender, seed, own_pauses, callbacks, scored, shared)
-    start_method = "fork" if contender.accelerator == "cpu" else "spawn"
+    start_method = "fork" if contender.accelerator in ("cpu", "simulated") else "spawn"
     with Workers(work, contender.workers, contender.hosts, start_method) as workers:
         resumed, finished = None, False
         while not finished:

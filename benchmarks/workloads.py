@@ -1,6 +1,7 @@
 """What the benchmarks train: networks, their data, and their single-device hyper-parameters.
 
 A network is a plain module. Calling it on a batch gives the loss, and `correct` says which samples it gets right.
+One without `correct` is scored by its loss.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,9 +16,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import TensorDataset
 
-from examples import datasets, wordnet
+from benchmarks.muon import Muon
+from examples import datasets, language_model, wordnet
 
-OPTIMIZERS = {"sgd": torch.optim.SGD, "momentum": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
+OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "adam": torch.optim.Adam,
+    "adamw": language_model.ADAMW,
+    "rmsprop": torch.optim.RMSprop,
+    "muon": Muon,
+}
+
+
+def linear_decay(progress: float) -> float:
+    return 1 - progress
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,9 @@ class Workload:
     accumulation: int = 1
     by_label: bool = False
     """Whether each worker has only the labels that equal its rank, modulo the number of workers."""
+    schedule: Callable[[float], float] = linear_decay
+    """The factor on the rate, for the share of the run that is done."""
+    gradient_norm: float | None = None
 
     def shard(self, rank: int, workers: int) -> TensorDataset:
         """What a worker's loader is given. Shards by label are cut to one length, which DDP needs."""
@@ -47,13 +63,13 @@ class Workload:
         return replace(self, train=first(self.train, samples), test=test)
 
     def configure(self, parameters: Iterable[Tensor], steps: int, rate_factor: float) -> tuple[Optimizer, LambdaLR]:
-        """The optimizer, and a schedule that takes its rate linearly to zero."""
+        """The optimizer, and a schedule that takes its rate to zero."""
         optimizer = OPTIMIZERS[self.optimizer](parameters, lr=self.rate * rate_factor)
-        return optimizer, LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
+        return optimizer, LambdaLR(optimizer, lambda step: self.schedule(min(step / steps, 1.0)))
 
     def scaled_rate_factor(self, workers: int) -> float:
         """The usual rule for DDP's larger batch: linear for SGD, and the square root for Adam."""
-        return workers**0.5 if self.optimizer == "adam" else workers
+        return workers**0.5 if self.optimizer not in ("sgd", "momentum") else workers
 
 
 def first(dataset: TensorDataset, samples: int | None) -> TensorDataset:
@@ -62,10 +78,12 @@ def first(dataset: TensorDataset, samples: int | None) -> TensorDataset:
 
 @torch.no_grad()
 def quality(network: nn.Module, dataset: TensorDataset) -> float:
-    """The percentage of samples that the network gets right."""
+    """The percentage of samples that the network gets right, or its mean loss."""
     network.eval()
-    right = sum(int(network.correct(*batch).sum()) for batch in wordnet.batched_loader(dataset, 250))
-    return 100 * right / len(dataset)
+    batches = wordnet.batched_loader(dataset, 250)
+    if not hasattr(network, "correct"):
+        return sum(network(*batch).item() * len(batch[0]) for batch in batches) / len(dataset)
+    return 100 * sum(int(network.correct(*batch).sum()) for batch in batches) / len(dataset)
 
 
 class Classifier(nn.Module):
@@ -89,13 +107,13 @@ def mlp(width: int) -> Classifier:
     return Classifier(*_dense(784, width, width, 10))
 
 
-class _Standardize(nn.Module):
+class Standardize(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return (images - 0.286) / 0.353  # The mean and deviation of Fashion-MNIST's pixels.
 
 
 def small_mlp() -> Classifier:
-    return Classifier(_Standardize(), *_dense(784, 128, 128, 10))
+    return Classifier(Standardize(), *_dense(784, 128, 128, 10))
 
 
 def convnet() -> Classifier:
@@ -164,6 +182,14 @@ The last has pixels from 0 to 1, so that the epoch ends while learning is still 
 
 def small_mlp_workloads(folder: Path | None) -> dict[str, Workload]:
     return {name: on_fashion_mnist(folder, *setting) for name, setting in SMALL_MLP_SETTINGS.items()}
+
+
+def decoder_workload(folder: Path, rate: float) -> Workload:
+    return Workload(
+        *(language_model.Decoder, *language_model.load(folder), language_model.BATCH_SIZE, "adamw", rate),
+        schedule=language_model.warm_up_and_cosine,
+        gradient_norm=language_model.GRADIENT_NORM,
+    )
 
 
 def embeddings_workload(graph: wordnet.Graph) -> Workload:
