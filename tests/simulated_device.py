@@ -39,6 +39,7 @@ _SPARSE_STRUCTURE_OPS = (
     "resize_as_sparse_ copy_sparse_to_sparse_ copy_ clone zero_ empty.memory_format empty_like"
 )
 _COLLECTIVES = "allreduce_ allreduce_coalesced_ broadcast_ allgather_ _allgather_base_ reduce_ gather_ scatter_ barrier"
+_NO_FOREACH_COPY = ("uint16", "uint32", "uint64", "float8_e8m0fnu")  # CUDA has no kernels for these.
 _TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 _libraries = []  # A library's kernels are dropped when it is collected.
@@ -162,7 +163,7 @@ def _register_kernels():
     for name in ("convolution", "convolution_backward"):
         dense[name] = functools.partial(_run_on_host, _operator(aten, name))
     dense |= {name: _cpu_kernel(name) for name in _DENSE_STRUCTURE_OPS.split()}
-    dense |= {"copy_": _copy, "_to_copy": _to_copy, "resize_": _resize}
+    dense |= {"copy_": _copy, "_to_copy": _to_copy, "resize_": _resize, "_foreach_copy_": _foreach_copy}
     sparse = {name: _sparse_cpu_kernel(name) for name in _SPARSE_STRUCTURE_OPS.split()}
     for name in ("add.Tensor", "add_.Tensor", "sub.Tensor", "sub_.Tensor", "mul.Tensor", "div.Tensor"):
         sparse[name] = functools.partial(_run_on_host, _operator(aten, name))
@@ -338,6 +339,13 @@ def _copy(target, source, non_blocking=False):
     host = next((tensor for tensor in (target, source) if tensor.is_cpu), None)
     executor.copy(_on_host(target), _on_host(source), host, non_blocking)
     return target
+
+
+def _foreach_copy(targets, sources, non_blocking=False):
+    if (name := str(targets[0].dtype).removeprefix("torch.")) in _NO_FOREACH_COPY:
+        raise NotImplementedError(f'"foreach_tensor_copy" not implemented for {name}')
+    for target, source in zip(targets, sources, strict=True):
+        _copy(target, source, non_blocking)
 
 
 def _to_copy(tensor, *, device=None, non_blocking=False, pin_memory=None, **options):

@@ -29,6 +29,9 @@ class Stream:
             if not self.late:
                 self.run_until(self.queued)
 
+    def wait_event(self, event):
+        self.launch(event.make_pass)
+
     def run_until(self, position):
         with _guard, torch.inference_mode():
             while self.ran < position:
@@ -137,7 +140,10 @@ class _Event:
         place = f"{caller.f_code.co_name}:{caller.f_lineno}"
         self._streams.waits.add(place)
         if place != self._streams.ignored:
-            self._stream.run_until(self._position)
+            self.make_pass()
+
+    def make_pass(self):
+        self._stream.run_until(self._position)
 
 
 def _like(tensor, device):

@@ -11,8 +11,7 @@ from torch import nn
 from lightning_hogwild.core.copies import layout
 from lightning_hogwild.core.copies.local_copy import NotFiniteError
 from lightning_hogwild.core.merge import rule
-from lightning_hogwild.core.merge.mergers import TrainedMerger
-from lightning_hogwild.core.merge.tuning import OptimizerTraits, optimizer_traits
+from lightning_hogwild.core.merge.mixing import mix
 from tests.support import Tallying, fit, hogwild, indices
 from tests.turns import Turns
 
@@ -20,14 +19,45 @@ pytestmark = pytest.mark.oldest
 OVERLAP = pytest.mark.parametrize("overlap", [False, True], ids=["at once", "late"])
 
 
-def test_the_weights_follow_the_equation_and_the_arguments_stay():
-    torch.manual_seed(0)
-    f, u, caution = torch.randn(40, 8), 6 * torch.randn(40, 8) * (torch.rand(40, 8) > 0.3), 2 * torch.rand(40, 1)
-    before = f.clone(), u.clone()
-    w = (1 - caution * (f * u).sum(1, keepdim=True) / (f * f).sum(1, keepdim=True)).clamp(-1, 5)
-    assert (w.min(), w.max()) == (-1, 5)
-    torch.testing.assert_close(rule.weigh(f, u, caution, out=torch.empty(40, 8)).weights, torch.where(u == 0, 1, w))
-    torch.testing.assert_close((f, u), before, rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("length", "steps", "workers", "k"),
+    [
+        (0.001, 1, 4, 4),
+        (0.1, 1, 4, 3.2),
+        (0.1, 4, 4, 1.6),
+        (0.1, 1, 13, 3.2),
+        (5, 1, 4, 1),
+        (0, 1, 4, 4),
+        (0.1, 1, 1, 1),
+    ],
+)
+def test_a_step_is_lengthened_to_a_fiftieth_of_the_weights_and_at_most_by_the_workers(length, steps, workers, k):
+    factors = rule.factors(torch.tensor([[length]]), rule.longest_steps(torch.full((1, 256), 0.99)), steps, workers)
+    assert (factors.extra.item(), factors.held_back.item()) == pytest.approx((k - 1, 1 - k / workers), abs=1e-6)
+
+
+@OVERLAP
+def test_the_shared_model_and_the_copy_follow_the_equation(overlap):
+    """Steps of 0.008 on weights of about 1 have k = 2.5."""
+    turns = Turns(torch.full((256,), 0.99), 4, overlap=overlap)
+    turns.train(3, lambda worker, local: local.add_(1e-6))  # Every element is contested now.
+    for worker in range(4):
+        turns.locals[worker].add_(1e-6)
+        turns.exchange(worker)
+    turns.locals[0].add_(0.008)
+    turns.exchange(0)
+    assert (turns.shared - 0.99).mean().item() == pytest.approx(2.5 / 4 * 0.008, rel=0.02)
+    ahead = 1 + 1.5 * 1.5 if overlap else 2.5 / 4 + 1.5 / 2
+    assert (turns.locals[0] - 0.99).mean().item() == pytest.approx(ahead * 0.008, rel=0.02)
+    turns.exchange(0, final=True)
+    assert torch.equal(turns.locals[0], turns.shared)
+
+
+@OVERLAP
+@pytest.mark.parametrize(("merge", "moved"), [("sum", 12), ("mean", 4)])
+def test_sum_and_mean_have_a_fixed_weight(merge, moved, overlap):
+    result = Turns(torch.zeros(300), 3, merge, overlap=overlap).train(4, lambda worker, local: local.add_(1))
+    torch.testing.assert_close(result, torch.full((300,), float(moved)))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +76,7 @@ def test_the_weights_follow_the_equation_and_the_arguments_stay():
 )
 def test_a_buffers_element_takes_the_new_value_or_the_mean_of_two(local, base, shared, mixed, finite_only):
     values = [torch.tensor([value]) for value in (local, base, shared)]
-    found = rule.mix(*values).item(), rule.mix(*values, finite_only=True).item()
+    found = mix(*values).item(), mix(*values, finite_only=True).item()
     assert found == pytest.approx((mixed, finite_only), nan_ok=True)
 
 
@@ -55,11 +85,14 @@ def test_a_buffers_element_takes_the_new_value_or_the_mean_of_two(local, base, s
     owners=st.lists(st.integers(0, 3), min_size=1, max_size=9),
     width=st.integers(1, 400),
     overlap=st.booleans(),
-    momentum=st.sampled_from([None, 0.0, 0.5, 0.9]),
+    trained=st.booleans(),
+    size=st.sampled_from([1, 1e-4]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     transposed=st.booleans(),
 )
-def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(owners, width, overlap, momentum, dtype, transposed):
+def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(
+    owners, width, overlap, trained, size, dtype, transposed
+):
     torch.manual_seed(0)
     owners = torch.tensor(owners)
     start = torch.randn(width, len(owners), dtype=dtype)
@@ -67,14 +100,14 @@ def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(owners, width
     expected = start.clone()
 
     def step(worker, local):
-        change = (1 + torch.randn_like(local)) * (owners == worker)[:, None]
+        change = size * (1 + torch.randn_like(local)) * (owners == worker)[:, None]
         local += change
         expected.add_(change)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "_ON_HOST", 4096)
-        result = Turns(start.clone(), 3, momentum=momentum, overlap=overlap).train(6, step)
-    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
+        result = Turns(start.clone(), 3, trained=trained, overlap=overlap).train(6, step)
+    torch.testing.assert_close(result, expected, atol=1e-4 * size**0.4, rtol=0)
     assert torch.equal(result[owners == 3], start[owners == 3])
 
 
@@ -92,33 +125,28 @@ def test_rows_of_one_block_arrive_whole_in_every_order_of_turns(overlap):
         torch.testing.assert_close(turns.shared, torch.full((2, 5), 13.1441))
 
 
-def descend(merge, workers, rate, momentum=0.9, declared=0.9, overlap=False):
+def descend(merge, workers, rate, overlap=False):
     """The loss left of a noisy quadratic, whose curvature spans two orders of magnitude."""
     torch.manual_seed(0)
     curvature, rounds = torch.logspace(-2, 0, 32), 1600 // workers
     speeds, taken = torch.zeros(workers, 16, 32), [0] * workers
 
     def step(worker, local):
-        speeds[worker] = momentum * speeds[worker] + curvature * local + 0.02 * torch.randn_like(local)
+        speeds[worker] = 0.9 * speeds[worker] + curvature * local + 0.02 * torch.randn_like(local)
         local -= rate * (1 - taken[worker] / rounds) * speeds[worker]
         taken[worker] += 1
 
     try:
-        result = Turns(torch.randn(16, 32), workers, merge, declared, overlap).train(rounds, step)
+        result = Turns(torch.randn(16, 32), workers, merge, overlap=overlap).train(rounds, step)
     except NotFiniteError:
         return torch.inf
     return (curvature * result**2).mean().item()
 
 
-def test_auto_survives_a_rate_at_which_sum_diverges():
-    assert descend("sum", 16, 0.2) > 1
-    assert descend("auto", 16, 0.2) < 5 * descend("sum", 1, 0.2, declared=0)
-
-
-def test_auto_weighs_against_a_correction_that_came_late_and_so_survives_a_higher_rate(monkeypatch):
-    assert descend("auto", 8, 0.8, overlap=True) < 5 * descend("sum", 1, 0.8, declared=0)
-    monkeypatch.setattr(TrainedMerger, "note_correction", lambda *_: None)
-    assert descend("auto", 8, 0.8, overlap=True) > 1
+@OVERLAP
+def test_auto_survives_a_rate_at_which_sum_diverges(overlap):
+    assert descend("sum", 16, 0.2, overlap) > 1
+    assert descend("auto", 16, 0.2, overlap) < 5 * descend("sum", 1, 0.2)
 
 
 def test_auto_keeps_the_progress_that_mean_throws_away():
@@ -127,38 +155,40 @@ def test_auto_keeps_the_progress_that_mean_throws_away():
     assert descend("auto", 8, 0.0003) < 1.3 * alone
 
 
-def test_the_caution_answers_to_the_exchange_at_hand():
-    """The second exchange is the first that can see a steady change, and it holds nothing back."""
-    turns = Turns(torch.zeros(300), 2, momentum=0.0)
-    for _ in range(2):
-        turns.shared.add_(1)
-        turns.workers[1].taken += 1
-        turns.locals[0].add_(1)
-        turns.exchange(0)
-    torch.testing.assert_close(turns.shared, torch.full((300,), 3.0))
-
-
-def test_steps_that_are_rougher_than_the_declared_momentum_get_no_lead():
-    assert descend("auto", 16, 1, momentum=0) < 2 * descend("auto", 16, 1, momentum=0, declared=0)
-
-
 @OVERLAP
-@pytest.mark.parametrize("momentum", [None, 0.0, 0.9])
-def test_a_steady_update_adds_up_among_blocks_that_are_noisy(momentum, overlap):
+def test_a_small_steady_step_adds_up_among_blocks_that_are_noisy(overlap):
     torch.manual_seed(0)
 
     def step(worker, local):
         local[0] += 1e-3
         local[1:] += torch.randn(15, 256) - 0.5 * local[1:]
 
-    total = Turns(torch.zeros(16, 256), 8, momentum=momentum, overlap=overlap).train(500, step)[0]
-    assert 0.9 * 4 < total.min() <= total.max() < 1.1 * 4
+    total = Turns(torch.ones(16, 256), 8, overlap=overlap).train(100, step)[0]
+    torch.testing.assert_close(total, torch.full((256,), 1.8), atol=1e-3, rtol=0)
+
+
+@OVERLAP
+def test_a_worker_does_not_go_ahead_in_a_block_of_its_own(overlap):
+    turns, seen = Turns(torch.ones(2, 256), 2, overlap=overlap), []
+
+    def step(worker, local):
+        seen.append(local[worker].max().item())
+        local[worker] += 2**-10
+
+    turns.train(6, step)
+    assert seen == [1 + turn // 2 * 2**-10 for turn in range(12)]
+
+
+@OVERLAP
+def test_an_average_that_all_workers_update_moves_about_as_fast_as_under_ddp(overlap):
+    average = Turns(torch.zeros(5), 4, trained=False, overlap=overlap).train(100, lambda _, x: x.add_(0.01 * (1 - x)))
+    assert average.tolist() == pytest.approx([1 - 0.99**100] * 5, abs=0.25)
 
 
 @OVERLAP
 @pytest.mark.parametrize("quiet_rounds", [0, 20])
 def test_a_jump_that_all_workers_write_into_an_untrained_tensor_counts_once(quiet_rounds, overlap):
-    turns, seen = Turns(torch.zeros(3, 200), 4, momentum=None, overlap=overlap), []
+    turns, seen = Turns(torch.zeros(3, 200), 4, trained=False, overlap=overlap), []
 
     def step(worker, local):
         seen.append(local.max().item())
@@ -169,23 +199,25 @@ def test_a_jump_that_all_workers_write_into_an_untrained_tensor_counts_once(quie
     assert max(seen) < 5.1
 
 
-@pytest.mark.parametrize("momentum", [None, 0.0])
-def test_a_change_that_met_a_busy_lock_is_still_weighed_against_what_it_missed(momentum):
-    turns = Turns(torch.zeros(300), 2, momentum=momentum)
+@OVERLAP
+@pytest.mark.parametrize(("trained", "result"), [(False, 1), (True, 1.5)])
+def test_a_change_that_met_a_busy_lock_is_still_weighed_against_what_it_missed(trained, result, overlap):
+    turns = Turns(torch.zeros(300), 2, trained=trained, overlap=overlap)
     for local in turns.locals:
         local.fill_(1)
     turns.exchange(0)
     with turns.arena.locks.holding(turns.shared):
         turns.exchange(1)
+    turns.workers[0].taken += 1
     turns.exchange(1, final=True)
-    torch.testing.assert_close(turns.shared, torch.ones(300))
+    torch.testing.assert_close(turns.shared, torch.full((300,), float(result)))
 
 
 @OVERLAP
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("momentum", [None, 0.0, 0.9])
-def test_a_held_infinity_stays_and_a_new_one_is_refused(momentum, dtype, overlap):
-    turns = Turns(torch.tensor([[0, -torch.inf]] * 2, dtype=dtype), 2, momentum=momentum, overlap=overlap)
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_held_infinity_stays_and_a_new_one_is_refused(trained, dtype, overlap):
+    turns = Turns(torch.tensor([[0, -torch.inf]] * 2, dtype=dtype), 2, trained=trained, overlap=overlap)
     assert turns.train(4, lambda worker, local: local[worker].add_(1)).tolist() == [[4, -torch.inf]] * 2
     turns.locals[0][0, 0] = torch.inf
     with pytest.raises(NotFiniteError):
@@ -193,24 +225,9 @@ def test_a_held_infinity_stays_and_a_new_one_is_refused(momentum, dtype, overlap
     assert turns.shared.tolist() == [[4, -torch.inf]] * 2
 
 
-def test_momentum_is_read_from_each_parameter_group():
-    a, b, c, d = (nn.Parameter(torch.zeros(1)) for _ in range(4))
-    optimizers = [
-        torch.optim.SGD([{"params": [a], "momentum": 0.8}, {"params": [b]}]),
-        torch.optim.Adam([c], betas=(0.5, 0.9)),
-        torch.optim.Adagrad([d]),
-    ]
-    assert optimizer_traits(optimizers) == {
-        id(a): OptimizerTraits(0.8, False),
-        id(b): OptimizerTraits(0, False),
-        id(c): OptimizerTraits(0.5, True),
-        id(d): OptimizerTraits(0, False),
-    }
-
-
 @OVERLAP
 @pytest.mark.parametrize("period", [1, 3])
-def test_what_the_lead_brings_forward_is_gone_at_every_meeting_point(period, overlap):
+def test_a_workers_own_steps_with_momentum_are_whole_at_every_meeting_point(period, overlap):
     class OwnRow(Tallying):
         def training_step(self, batch, batch_idx):
             return -self.dense[self.global_rank].sum()

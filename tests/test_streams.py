@@ -1,18 +1,17 @@
 """The device's side of an exchange: its order, what it costs, and what it does when a lock is busy."""
 
 import itertools
-import math
 import mmap
 import threading
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
+from benchmarks.costs.device import MODELS, count_exchange
 from lightning_hogwild.core.copies import layout
 from lightning_hogwild.core.copies.local_copy import NotFiniteError
+from lightning_hogwild.core.copies.streams import DeviceStreams
 from lightning_hogwild.core.memory import pinning
 from tests import simulated_device
 from tests.processes import run_forked
@@ -68,24 +67,27 @@ def test_without_any_one_wait_the_result_is_wrong(pins):
             return False
 
     ((_, waits),) = run_forked(lambda: counts_beside_a_rival("late", "late", pins))
-    assert len(waits) == 3
-    assert run_forked(*(lambda wait=wait: is_right(wait) for wait in waits)) == [False] * 3
+    assert len(waits) == 2
+    assert run_forked(*(lambda wait=wait: is_right(wait) for wait in waits)) == [False] * 2
 
 
-@pytest.mark.parametrize("momentum", [None, 0.9])
-def test_a_device_gives_the_result_of_the_cpu_with_overlap(momentum):
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_device_gives_the_result_of_the_cpu(trained, overlap):
     def result(streams, **options):
         def step(worker, local):
-            local.add_(3 + torch.randn(5, 300).to(local.device) - 0.1 * local)  # Smooth enough to get a lead.
+            local.add_(0.01 * torch.randn(5, 900).to(local.device))  # Some steps are lengthened, but not in full.
 
         streams and Streams(*streams)
         torch.manual_seed(0)
-        turns = Turns(torch.zeros(5, 300), 3, momentum=momentum, overlap=True, **options)
+        layout._SMALLEST = 4096
+        turns = Turns(torch.ones(5, 900), 3, trained=trained, overlap=overlap, **options)
         turns.train(5, step)
         return turns.shared.clone()
 
     on_cpu, on_device = run_forked(lambda: result(()), lambda: result(("late", "late", "buffers"), device="sim:0"))
-    torch.testing.assert_close(on_device, on_cpu)
+    # The device rounds its weights to fp16, and so may see an element as uncontested that the CPU doesn't.
+    assert (on_device - on_cpu).abs().quantile(0.999) < 1e-4
 
 
 @pytest.mark.parametrize("pins", ["in place", "buffers"])
@@ -126,12 +128,12 @@ def test_a_busy_fragment_keeps_its_change_while_the_others_go_on(streams, overla
         layout._SMALLEST = 4096
         Streams() if streams else simulated_device.install()
         arena = arena_of(weight=torch.zeros(ELEMENTS))
-        worker, shared = lone_worker(arena, "auto", momentum=0.0, overlap=overlap), arena.shared("weight")
+        worker, shared = lone_worker(arena, "auto", overlap=overlap), arena.shared("weight")
         with arena.locks.holding(shared[:1]):
             for _ in range(STEPS):
                 worker.store["weight"].data.add_(1)
                 worker.exchange()
-            worker.copies.finish(STEPS)
+            worker.copies.finish()
             assert (shared[0], shared[-1]) == (0, STEPS)
         worker.exchange(final=True)
         return set(shared.tolist() + worker.store["weight"].tolist())
@@ -181,68 +183,65 @@ def test_pinned_buffers_do_not_grow_with_the_model():
     assert buffers == [8192, 8192]
 
 
-class Meter(TorchDispatchMode):
-    """Counts what torch is asked to do."""
-
-    def __init__(self):
-        super().__init__()
-        self.device_operations = self.reads = self.bus_bytes = self.largest_on_host = self.peak_bytes = 0
-        self._storages = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-        if not on_device and not op.is_view:
-            touched = [result] if op.overloadpacket is torch.ops.aten.index_select else tensors
-            self.largest_on_host = max([self.largest_on_host, *(tensor.numel() for tensor in touched)])
-        elif not op.is_view:
-            self.device_operations += 1
-            self.bus_bytes += on_device[0].nbytes * any(tensor.is_cpu and tensor.dim() for tensor in tensors)
-            self.reads += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
-        for storage in (tensor.untyped_storage() for tensor in on_device):
-            self._storages[storage.data_ptr()] = StorageWeakRef(storage), storage.nbytes()
-        self._storages = {key: entry for key, entry in self._storages.items() if not entry[0].expired()}
-        self.peak_bytes = max(self.peak_bytes, sum(size for _, size in self._storages.values()))
-        return result
-
-
-def test_what_an_exchange_costs_follows_the_models_size_and_not_its_tensors():
-    floats = 6_000_000
-
-    def costs(tensors):
-        simulated_device.install()
-        worker = lone_worker(
-            arena_of(**{str(n): torch.zeros(floats // tensors) for n in range(tensors)}), "auto", overlap=True
-        )
-        for _ in range(2):
-            worker.exchange()
-        with Meter() as meter:
-            worker.exchange()
-        return meter.device_operations, meter.reads, meter.bus_bytes / (4 * floats), meter.largest_on_host
-
-    few, many = run_forked(lambda: costs(50), lambda: costs(3000))
-    for _, reads, models_over_the_bus, largest_on_host in (few, many):
-        assert reads == 0
-        assert 2 <= models_over_the_bus <= 2.1
-        assert largest_on_host < floats / 50  # The tuner's samples.
-    assert math.isclose(few[0], many[0], rel_tol=0.1)
-
-
-@pytest.mark.parametrize("momentum", [None, 0.9], ids=["untrained", "trained"])
-def test_the_device_holds_at_most_three_more_copies_of_the_parameters(momentum):
-    floats = 6_000_000
+def test_a_fragment_is_fetched_on_one_stream_before_the_last_is_written_back_on_another():
+    class Noting(Streams):
+        def copy(self, target, source, host, non_blocking):
+            super().copy(target, source, host, non_blocking)
+            if non_blocking and source.dim() == 2:
+                self.current.launch(lambda: done.append("written" if host is target else "fetched"))
+                queued.append((self.current, done.count("written")))
 
     def run():
-        simulated_device.install()
-        arena = arena_of(**{str(n): torch.zeros(floats // 50) for n in range(50)})
-        with Meter() as meter:
-            worker = lone_worker(arena, "auto", overlap=True, momentum=momentum)
-            for _ in range(3):
-                worker.store["0"].data.add_(1)
-                worker.exchange()
-        return meter.peak_bytes / (4 * floats) - 1, worker.copies._layout.most_bytes() / (4 * floats)
+        layout._SMALLEST = 4096
+        Noting("late", "late")
+        lone_worker(arena_of(weight=torch.zeros(ELEMENTS)), "auto").exchange(final=True)
+        return [(stream is queued[0][0], written) for stream, written in queued[::2]]
 
-    ((copies, announced),) = run_forked(run)
-    assert 2.5 < copies <= 3
-    assert announced == pytest.approx(copies, abs=0.1)
+    done, queued = [], []
+    assert run_forked(run) == [[(True, 0), (False, 0), (True, 1)]]
+
+
+def test_without_the_wait_between_the_side_streams_their_merges_are_unordered(monkeypatch):
+    """They have the same work memory."""
+
+    def merges_in_order():
+        layout._SMALLEST = 4096
+        streams, ran = Streams("late", "late"), []
+        worker = lone_worker(arena_of(weight=torch.zeros(2048)), "auto")
+        (copy,) = worker.copies.parameters
+        copy.receive = lambda fragment, _: streams.current.launch(lambda: ran.append(fragment.rows.start))
+        queue = worker.copies._transfer._queue
+
+        def run_the_second_first(copy, fragment, last_merged):
+            flight = queue(copy, fragment, last_merged)
+            last_merged and flight.written_back.make_pass()
+            return flight
+
+        worker.copies._transfer._queue = run_the_second_first
+        worker.exchange(final=True)
+        return ran == sorted(ran)
+
+    assert run_forked(merges_in_order) == [True]
+    monkeypatch.setattr(DeviceStreams, "wait_for", lambda *_: None)
+    assert run_forked(merges_in_order) == [False]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_an_exchange_of_a_real_models_shape_costs(name):
+    (costs,) = run_forked(lambda: count_exchange(MODELS[name]), timeout=170)
+    assert costs.kernels + costs.transfers <= 200
+    assert costs.passes <= 20
+    assert 2 <= costs.over_the_bus <= 2.02
+    assert costs.reads == 0
+    assert costs.largest_on_host < 10
+    assert 2 < costs.copies <= 2.25  # Two, and the work memory.
+    assert costs.announced_copies == pytest.approx(costs.copies, abs=0.05)
+
+
+def test_the_kernels_of_an_exchange_do_not_grow_with_the_tensors():
+    def kernels(tensors):
+        model = nn.ParameterList(torch.ones(6_000_000 // tensors) for _ in range(tensors))
+        return count_exchange(lambda: model).kernels
+
+    few, many = run_forked(lambda: kernels(50), lambda: kernels(3000))
+    assert few == pytest.approx(many, rel=0.1)

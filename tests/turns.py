@@ -8,27 +8,23 @@ from lightning_hogwild.core.copies.dense import DenseCopies
 from lightning_hogwild.core.copies.inventory import TensorRef
 from lightning_hogwild.core.copies.layout import Layout, MergeSettings
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
-from lightning_hogwild.core.merge.tuning import OptimizerTraits
+from lightning_hogwild.core.merge.rule import Steps
 
 
 class Worker:
-    """A local copy of every tensor in the arena. A momentum of None means no optimizer. It is its own `Team`."""
+    """A local copy of every tensor in the arena. Unless `trained`, it has no optimizer. It is its own `Team`."""
 
     node = SimpleNamespace(rank=0, size=1)
 
-    def __init__(self, arena, team, merge="auto", momentum=0.9, overlap=None, device="cpu", pinned=False, workers=2):
+    def __init__(self, arena, team, merge="auto", trained=True, overlap=None, device="cpu", pinned=False, workers=2):
         self.store = {name: arena.shared(name).to(device, copy=True).requires_grad_() for name in arena.specs}
-        self.taken, self._team = 0, team
+        self.taken, self._team, self._workers, self._counted = 0, team, workers, None
         places = [TensorRef(name, self.store, name, is_parameter=True) for name in arena.specs]
-        stepping = {} if momentum is None else {id(place.tensor): OptimizerTraits(momentum) for place in places}
+        stepping = {id(place.tensor) for place in places if trained}
         layout = Layout(places, stepping, arena, MergeSettings(merge, workers, 1))
         self.copies = DenseCopies(layout, arena.locks, self, overlap, pinned=pinned)
-        self.copies.set_traits(stepping)
-        self.copies.pull(0)
+        self.copies.pull()
         team.append(self)
-
-    def others_steps(self):
-        return sum(other.taken for other in self._team if other is not self)
 
     def keep_waiting_for_lock(self, seconds):
         return True
@@ -38,10 +34,13 @@ class Worker:
 
     def exchange(self, final=False):
         self.taken += not final
-        self.copies.finish(self.taken)
-        self.copies.start(self.taken, self.merged, final=final)
+        self.copies.finish()
+        counts = self.taken, sum(other.taken for other in self._team if other is not self)
+        before = self._counted or (0, counts[1] - (self._workers - 1))
+        self._counted = counts
+        self.copies.start(Steps(counts[0] - before[0], counts[1] - before[1], final), self.merged)
         if final or not self.copies.overlaps:
-            self.copies.finish(self.taken)
+            self.copies.finish()
 
 
 def arena_of(**tensors):
@@ -54,11 +53,11 @@ def arena_of(**tensors):
 class Turns:
     """One shared tensor."""
 
-    def __init__(self, start, workers, merge="auto", momentum=0.9, overlap=None, **options):
+    def __init__(self, start, workers, merge="auto", trained=True, overlap=None, **options):
         self.arena, self.workers = arena_of(weight=start), []
         self.shared = self.arena.shared("weight")
         for _ in range(workers):
-            Worker(self.arena, self.workers, merge, momentum, overlap, workers=workers, **options)
+            Worker(self.arena, self.workers, merge, trained, overlap, workers=workers, **options)
         self.locals = [worker.store["weight"].data for worker in self.workers]
 
     def exchange(self, worker, final=False):

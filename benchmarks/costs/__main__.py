@@ -1,6 +1,7 @@
 """What the strategy costs in time and memory, piece by piece.
 
 dense         a dense exchange against a plain read and write of its arrays, and what it allocates
+device        the kernels, passes and memory of an exchange on the simulated device
 sparse        the exchange of a sparse table's local copy against a dense table's
 table-size    a step with an aliased table against one with a table ten times larger
 overhead      the strategy's own time per step on a network of 500 tensors, as workers are added
@@ -11,11 +12,12 @@ copy-memory   PSS with local copies against aliases
 
 from collections.abc import Sequence
 
-from benchmarks.costs import exchange, meeting, memory, steps
+from benchmarks.costs import device, exchange, meeting, memory, steps
 from benchmarks.report import Parser, Report
 
 SUITES = {
     "dense": exchange.dense,
+    "device": device.device,
     "sparse": exchange.sparse,
     "table-size": steps.table_size,
     "overhead": steps.overhead,

@@ -4,7 +4,6 @@ import argparse
 import time
 import tracemalloc
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -24,6 +23,7 @@ from lightning_hogwild.core.merge.rule import RULES
 
 _WORKERS = 2
 _WARM_UP = 2
+_ARRAYS = 3  # The local copy, its base and the shared model.
 _TENSORS, _COLUMNS = 10, 1024
 
 
@@ -54,11 +54,6 @@ def _allocations(function: Callable[[], None]) -> dict[str, int]:
     return {"largest_tensor": max(sizes, default=0), "all_tensors": sum(sizes), "python_peak": python_peak}
 
 
-def _arrays(rule: str, workload: Workload) -> int:
-    """The local copy, its base, the shared model, and what "auto" brings forward if the optimizer has momentum."""
-    return 4 if rule == "auto" and workload.optimizer != "sgd" else 3
-
-
 def _read_and_write(arrays: list[Tensor]) -> None:
     for array in arrays:
         array.add_(1)
@@ -73,7 +68,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
     exchange = _tie(network, optimizer, rule)
     floats = sum(parameter.numel() for parameter in network.parameters())
-    arrays = [torch.zeros(floats) for _ in range(_arrays(rule, workload))]
+    arrays = [torch.zeros(floats) for _ in range(_ARRAYS)]
 
     def step(batch: list[Tensor]) -> None:
         optimizer.zero_grad()
@@ -107,18 +102,17 @@ def dense(report: Report, args: argparse.Namespace) -> None:
     height = max(1, args.floats // (_TENSORS * _COLUMNS))
     workload = synthetic.matrices(_TENSORS, height, _COLUMNS, batches=_WARM_UP + args.exchanges + 1)
     cases = {rule: (rule, workload) for rule in RULES}
-    cases["auto, momentum"] = ("auto", replace(workload, optimizer="momentum"))
     runs = _run(report, "dense", cases)
     floats = _TENSORS * height * _COLUMNS
     table(
         f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
         [
-            *("rule", "exchange, ms", "arrays", "their read and write, ms", "ratio"),
+            *("rule", "exchange, ms", "a read and write of its three arrays, ms", "ratio"),
             *("largest new tensor, kB", "all new tensors, kB", "Python's peak, kB"),
         ],
         (
             [
-                *(rule, spread(run["exchange_ms"]), _arrays(*cases[rule]), spread(run["plain_ms"])),
+                *(rule, spread(run["exchange_ms"]), spread(run["plain_ms"])),
                 ratio(median(run["exchange_ms"]), median(run["plain_ms"])),
                 *(f"{run[size] / 1e3:,.1f}" for size in ("largest_tensor", "all_tensors", "python_peak")),
             ]

@@ -56,8 +56,8 @@ MODELS = {"ResNet-50": ResNet, "BERT-base": Bert}
 def _batch(machine: Machine, usual: int) -> int:
     if machine.toy:
         return 4
-    smallest = min(torch.cuda.get_device_properties(index).total_memory for index in range(machine.cards))
-    return usual if smallest > _ROOMY else usual // 2
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(machine.cards)]
+    return usual if all(size > _ROOMY for size in sizes) else usual // 2
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:

@@ -59,6 +59,8 @@ class Session:
     ) -> None:
         """``before_exit`` runs if a fault forces this process to exit without unwinding."""
         self._options, self._device = options, device
+        if device.type != "cpu":  # Or leaving a side stream would go back to the first card, and make a context there.
+            torch.get_device_module(device).set_device(device)
         self.team = team = Team(node_rank, timeout, options.min_workers)
         self._devices = team.gather(str(device))
         self.stats, self.rng = team.stats, WorkerRNG(team.rank, device)

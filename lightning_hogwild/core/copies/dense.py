@@ -1,14 +1,11 @@
 """The exchange of all dense tensors on one device.
 
-    training stream, after a step:   tensors += base - snapshot;  snapshot = tensors
-    side stream, for each fragment:  lock;  fetch;  merge;  write back;  unlock;  base = shared
-
-``base - snapshot`` is the correction. Without overlap it is applied at once, and on the CPU the parameters are
-their own snapshot.
+The training stream takes a snapshot after a step. Then, for each fragment, a side stream locks that part of the shared
+model, fetches it, merges, writes it back and unlocks. The result corrects the tensors: at once, or with overlap when
+the next exchange begins.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
@@ -16,11 +13,11 @@ import torch
 
 from lightning_hogwild.core.copies.layout import Layout
 from lightning_hogwild.core.copies.local_copy import LocalCopy
+from lightning_hogwild.core.copies.mixed import MixedCopy
 from lightning_hogwild.core.copies.streams import done
 from lightning_hogwild.core.copies.transfers import DeviceTransfer, HostTransfer, Task, Transfer
 from lightning_hogwild.core.memory.locks import Locks
-from lightning_hogwild.core.merge.tuning import OptimizerTraits, StepCounts
-from lightning_hogwild.core.options import has_streams
+from lightning_hogwild.core.merge.rule import Steps
 from lightning_hogwild.core.workers.team import Team
 
 _RETRY_IN_BACKGROUND = 0.02  # Seconds. A worker that is stuck with one lock must not hold up the other fragments.
@@ -31,60 +28,39 @@ class DenseCopies:
 
     def __init__(self, layout: Layout, locks: Locks, team: Team, overlap: bool | None, *, pinned: bool) -> None:
         self._layout, self._team = layout, team
-        self.overlaps = has_streams(layout.device) if overlap is None else overlap
         with self._explaining_lack_of_memory():
-            self._copies = layout.build(late=self.overlaps)
-            count = sum(len(copy.fragments) for copy in self._copies)
-            self._transfer: Transfer = HostTransfer(locks, count)
+            self._transfer: Transfer = HostTransfer(locks)
             if layout.device.type != "cpu":
-                self._transfer = DeviceTransfer(locks, count, layout.fragment_memory(), pinned=pinned)
-        if overlap is None:
-            self.overlaps = self._transfer.streams.in_background
-        self._job: Future[list[float]] | None = None
-        self._tasks: list[Task] = []
-        self._started_at = self._corrected_at = self._others_seen = 0
-
-    def set_traits(self, traits: Mapping[int, OptimizerTraits]) -> None:
-        """Learns how each tensor's optimizer steps, by the tensor's id."""
-        with self._explaining_lack_of_memory():
-            for copy in self._copies:
-                copy.merger.set_traits([traits.get(id(tensor)) or OptimizerTraits() for tensor in copy.span.tensors])
+                self._transfer = DeviceTransfer(
+                    locks, layout.device, layout.spans, layout.fragment_bytes, pinned=pinned
+                )
+            self.overlaps = self._transfer.streams.in_background if overlap is None else overlap
+            self._copies = layout.build(late=self.overlaps)
+        self._job: Future[list[LocalCopy]] | None = None
 
     def keep_until_meeting(self) -> None:
-        for copy in self._copies:
-            copy.keep_until_meeting()
+        self._copies = list(map(MixedCopy.kept, self._copies))
 
     @property
     def parameters(self) -> list[LocalCopy]:
         return [copy for copy in self._copies if not copy.is_buffer]
 
-    def start(
-        self, steps: int, merged: Callable[[bool], None], *, final: bool, kept: bool = False, share: float = 1
-    ) -> None:
-        """Exchanges the worker's ``steps`` so far. It then tells ``merged`` whether their whole change has arrived.
-
-        ``share`` is the part of the others' steps that concerns these tensors.
-        """
-        late, streams = self.overlaps and not final, self._transfer.streams
-        copies = [copy for copy in self._copies if copy.is_kept == kept and (final or copy.is_due())]
-        for copy in copies:
-            copy.take_snapshot(late=late)
-        self._tasks = self._in_order(copies)
-        counts = StepCounts(steps - self._started_at, 0, self._corrected_at - self._started_at, final)
-        self._started_at = steps
+    def start(self, steps: Steps, merged: Callable[[bool], None], *, kept: bool = False) -> None:
+        """Exchanges the change of these ``steps``. It then tells ``merged`` whether all of it has arrived."""
+        late, transfer, streams = self.overlaps and not steps.final, self._transfer, self._transfer.streams
+        copies = [copy for copy in self._copies if copy.is_kept == kept and (steps.final or copy.is_due())]
+        measured = {copy: amount for copy in copies if (amount := copy.begin(steps)) is not None}
+        amounts, snapshot_taken = transfer.send_to_host(list(measured.values())), streams.mark()
         seconds = _RETRY_IN_BACKGROUND if late and streams.in_background else 0
-        should_retry = self._team.keep_waiting_for_lock if final else lambda waited: waited < seconds
-        snapshot_taken = streams.mark()
+        should_retry = self._team.keep_waiting_for_lock if steps.final else lambda waited: waited < seconds
 
-        def merge() -> list[float]:
-            snapshot_taken.synchronize()  # The host waits, not the side stream, so that no lock is held during a step.
-            before, self._others_seen = self._others_seen, self._team.others_steps()
-            with streams.on_side():
-                for copy in copies:
-                    copy.merger.begin(counts._replace(others=math.ceil((self._others_seen - before) * share)))
-                amounts = self._transfer.run(self._tasks, should_retry)
-            merged(self._transfer.was_whole)
-            return amounts
+        def merge() -> list[LocalCopy]:
+            snapshot_taken.synchronize()  # The host waits, not a side stream, so that no lock is held during a step.
+            for copy, amount in zip(measured, amounts, strict=True):
+                copy.check(amount.item())  # Before any write, so that a bad update keeps the buffers out too.
+            busy = transfer.run(self._in_order(copies), should_retry)
+            merged(all(copy.is_buffer for copy, _ in busy))
+            return copies
 
         self._job = streams.submit(merge) if late else done(merge())
 
@@ -94,24 +70,16 @@ class DenseCopies:
             self._transfer.streams.wait_while_busy(self._job)
         return self._job is None or self._job.done()
 
-    def finish(self, steps: int) -> None:
-        """Corrects the tensors. Raises if the snapshot held NaN or infinity."""
-        if self._job is None:
-            return
-        amounts, self._job, self._corrected_at = self._job.result(), None, steps
-        changed: dict[LocalCopy, bool] = {}
-        for (copy, _), amount in zip(self._tasks, amounts, strict=True):
-            if not math.isfinite(amount):
-                raise copy.not_finite_error()
-            changed[copy] = changed.get(copy, False) or amount > 0
-        for copy in changed:
-            copy.correct(changed=changed[copy])
+    def finish(self) -> None:
+        """Waits for the exchange, and ends it. Raises if the snapshot held NaN or infinity."""
+        if self._job:
+            copies, self._job = self._job.result(), None
+            for copy in copies:
+                copy.correct()
 
-    def pull(self, steps: int, *, with_kept: bool = True) -> None:
+    def pull(self, *, with_kept: bool = True) -> None:
         """Takes the shared model's values, dropping any change since the last exchange."""
         self._abandon()
-        self._started_at = self._corrected_at = steps
-        self._others_seen = self._team.others_steps()
         for copy in self._copies:
             if with_kept or not copy.is_kept:
                 copy.pull()
@@ -123,11 +91,10 @@ class DenseCopies:
             copy.span.release()
 
     def _in_order(self, copies: list[LocalCopy]) -> list[Task]:
-        """Each worker starts at another fragment. Buffers go last, so that a bad update keeps them out too."""
+        """Each worker starts at another fragment."""
         tasks = [(copy, fragment) for copy in copies for fragment in copy.fragments]
-        parameters = sum(not copy.is_buffer for copy, _ in tasks)
-        first = self._team.node.rank * parameters // self._team.node.size
-        return tasks[first:parameters] + tasks[:first] + tasks[parameters:]
+        first = self._team.node.rank * len(tasks) // self._team.node.size
+        return tasks[first:] + tasks[:first]
 
     def _abandon(self) -> None:
         if self._job:

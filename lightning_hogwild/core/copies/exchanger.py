@@ -19,7 +19,7 @@ from lightning_hogwild.core.copies.rows import DirtyRows, RowCopy, changes_rows_
 from lightning_hogwild.core.copies.staleness import Staleness
 from lightning_hogwild.core.memory import pinning
 from lightning_hogwild.core.memory.arena import Arena
-from lightning_hogwild.core.merge.tuning import StepCounts, optimizer_traits
+from lightning_hogwild.core.merge.rule import Steps
 from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.team import Team
@@ -43,8 +43,7 @@ class Exchanger:
         self._dense_key: list[object] = []
         self._tables: dict[tuple[object, ...], RowCopy] = {}
         self._interrupted = self._copies_parameters = False
-        self._owners: Mapping[int, Optimizer] = {}
-        self._averages: set[int] = set()
+        self._trained: set[int] = set()  # The ids of the parameters that an optimizer steps.
         self._has_untrained = self._keeps_private = False
         self.staleness = Staleness(team, self._settings.period)
 
@@ -76,8 +75,11 @@ class Exchanger:
             with arena.locks.holding(arena.shared_bytes()):  # One worker at a time.
                 self._unpin = pinning.pin(arena.shared_bytes(), self._device)
 
-    def tie(self, refs: Mapping[str, TensorRef], owners: Mapping[int, Optimizer]) -> None:
-        """Makes local copies of these tensors, or keeps those it has. ``owners`` is by id. All workers call it."""
+    def tie(self, refs: Mapping[str, TensorRef], owners: Mapping[int, Optimizer], written: Collection[int]) -> None:
+        """Makes local copies of these tensors, or keeps those it has. All workers call it.
+
+        ``owners`` is by id. ``written`` holds the ids of any more that an optimizer steps, as through master weights.
+        """
         arena = self._arena
         assert arena is not None
         used = [refs[name] for name in arena.specs if name in refs and refs[name].tensor.numel()]
@@ -86,10 +88,8 @@ class Exchanger:
         self._tie_tables(list(tables.values()), arena)
         dense = [ref for ref in used if ref.name not in tables]
         # Before the optimizers exist, assume the usual ones, so that the arrays are seldom made twice.
-        trained = set(owners) if owners else {id(ref.tensor) for ref in dense if ref.tensor.requires_grad}
-        self._tie_dense(dense, trained)
-        self._owners = owners
-        self._set_traits(self._dense)
+        self._trained = {*owners, *written}
+        self._tie_dense(dense, self._trained or {id(ref.tensor) for ref in dense if ref.tensor.requires_grad})
         self._copies_parameters = any(ref.is_trainable for ref in used)
         self._has_untrained = not all(ref.tensor.requires_grad for ref in used)
         self._warn_of_long_period(dense)
@@ -100,18 +100,10 @@ class Exchanger:
         arena, self._dense_key = self._arena, [None]  # The next `tie` builds all anew.
         self._copies_parameters = self._has_untrained = True
         in_order = sorted(refs, key=lambda ref: (str(ref.tensor.dtype), arena.start(ref.name)))
-        for lane, copies in self._build(in_order, self._owners):
+        for lane, copies in self._build(in_order, self._trained):
             lane.dense.insert(0, copies)
-            self._set_traits([copies])
-            copies.pull(lane.steps)
+            copies.pull()
         self._warn_of_long_period(refs)
-
-    def add_up_from_now_on(self, averages: Iterable[torch.Tensor]) -> None:
-        """For parameters that turn out to be moving averages."""
-        if new := set(map(id, averages)) - self._averages:
-            self._averages |= new
-            self._finish(self._lanes)  # The side stream must not be using the old traits.
-            self._set_traits(self._dense)
 
     def mark(self, mark: int) -> None:
         """An alias's update is in the shared model already. With any local copy, the mark waits for the exchange."""
@@ -138,13 +130,14 @@ class Exchanger:
         for lane in lanes:
             if lane.is_in_flight:
                 if not all(copies.is_ready(optimized=optimized) for copies in lane.dense):
-                    self.staleness.overdue += optimized and lane.is_due
-                    continue
+                    is_overdue = optimized and lane.is_due
+                    if not is_overdue or self.staleness.may_train_on(lane.steps - lane.steps_merged):
+                        continue
                 self._finish([lane])
                 ended = True
             if lane.is_due:
+                self.staleness.count_exchange(lane.steps - lane.steps_merged)
                 self._start(lane, final=False)
-                self.staleness.count_exchange()
                 ended |= not lane.is_in_flight
         return ended
 
@@ -162,8 +155,8 @@ class Exchanger:
         for lane in self._lanes if self._keeps_private else ():
             with self._exchanging():
                 for copies in lane.dense:
-                    copies.start(lane.steps, lambda _: None, final=True, kept=True)
-                    copies.finish(lane.steps)
+                    copies.start(Steps(0, 0, final=True), lambda _: None, kept=True)
+                    copies.finish()
 
     def count_edits_once(self, is_first: Callable[[], bool]) -> None:
         """For edits since a meeting point and before any step, which all workers make alike, as in loading weights."""
@@ -182,9 +175,9 @@ class Exchanger:
     def pull(self, *, training: bool = False) -> None:
         """Takes the shared model's values into the copies."""
         for lane in self._lanes:
-            lane.is_in_flight = False
+            lane.is_in_flight = lane.has_exchanged = False
             for copies in lane.dense:
-                copies.pull(lane.steps, with_kept=not training)
+                copies.pull(with_kept=not training)
             lane.others_steps_seen = self._team.others_steps()
         for table in self._tables.values():
             table.pull()
@@ -211,12 +204,6 @@ class Exchanger:
             self._keeps_private = True
             for copies in self._dense:
                 copies.keep_until_meeting()
-
-    def _set_traits(self, dense: list[DenseCopies]) -> None:
-        traits = optimizer_traits(dict.fromkeys(self._owners.values()))
-        traits.update({key: traits[key]._replace(averages=True) for key in self._averages & traits.keys()})
-        for copies in dense:
-            copies.set_traits(traits)
 
     def _tie_tables(self, refs: list[TensorRef], arena: Arena) -> None:
         node = self._team.node
@@ -264,8 +251,7 @@ class Exchanger:
                 lane.dense.pop().release()
 
     def _start(self, lane: Lane, *, final: bool) -> None:
-        share = lane.steps / self.steps if self.steps else 1  # The others count only their steps in all.
-        steps = self._count_steps(lane, share, final=final)
+        steps = self._count_steps(lane, final=final)
         team, own_steps, marks = self._team, self.steps, self._team.journal.marks
         parts = len(lane.tables) + max(len(lane.dense), 1)
         whole: list[bool] = []
@@ -281,9 +267,9 @@ class Exchanger:
         with self._exchanging() if lane.tables or lane.dense else nullcontext():
             whole += [table.exchange(steps, team.keep_waiting_for_lock) for table in lane.tables]
             for copies in lane.dense:
-                copies.start(lane.steps, merged, final=final, share=share)
+                copies.start(steps, merged)
                 if copies not in later:
-                    copies.finish(lane.steps)
+                    copies.finish()
         lane.is_due, lane.is_in_flight = False, bool(later)
         if not lane.dense:
             merged(True)
@@ -292,7 +278,7 @@ class Exchanger:
         with self._exchanging():
             for lane in lanes:
                 for copies in lane.dense:
-                    copies.finish(lane.steps)
+                    copies.finish()
                 lane.is_in_flight = False
 
     @contextmanager
@@ -307,21 +293,24 @@ class Exchanger:
             ) from None
         self._interrupted = False
 
-    def _count_steps(self, lane: Lane, share: float, *, final: bool) -> StepCounts:
-        seen, stats = self._team.others_steps(), self._team.stats
-        others = math.ceil((seen - lane.others_steps_seen) * share)
-        steps = StepCounts(lane.steps - lane.steps_merged, others, final=final)
-        lane.steps_merged, lane.others_steps_seen = lane.steps, seen
+    def _count_steps(self, lane: Lane, *, final: bool) -> Steps:
+        team, own, seen = self._team, lane.steps - lane.steps_merged, self._team.others_steps()
+        # Other workers publish only their total steps, so scale by this lane's share.
+        others = math.ceil((seen - lane.others_steps_seen) * (lane.steps / self.steps if self.steps else 1))
         if lane is self._common:
-            stats.updates += steps.own
-            # A step before a late correction misses the others' steps of the last period too.
+            team.stats.updates += own
+            # With overlap, the steps miss the others' steps of the last period too.
             late = any(copies.overlaps for copies in lane.dense)
-            stats.missed += steps.others * (steps.own + late if self._copies_parameters else min(steps.own, 1))
-        return steps
+            team.stats.missed += others * (own * (1 + late) if self._copies_parameters else min(own, 1))
+        if not lane.has_exchanged:  # The others' first steps are under way, and none may have been counted yet.
+            others = max(others, max(own, 1) * (team.size - 1))
+        lane.steps_merged, lane.others_steps_seen, lane.has_exchanged = lane.steps, seen, True
+        # The link weighs this machine against the others.
+        return Steps(own, others * (team.node.size - 1) / max(team.size - 1, 1), final)
 
     def _warn_of_long_period(self, refs: Iterable[TensorRef]) -> None:
         """Sparse tables are spared: workers seldom train the same rows."""
-        if self._owners and any(ref.tensor.requires_grad and not ref.sparse for ref in refs):
+        if self._trained and any(ref.tensor.requires_grad and not ref.sparse for ref in refs):
             self.staleness.warn_of_long_period()
 
 

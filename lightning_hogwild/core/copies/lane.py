@@ -25,3 +25,4 @@ class Lane:
     is_in_flight: bool = False
     steps_merged: int = 0
     others_steps_seen: int = 0
+    has_exchanged: bool = False  # Since it last pulled.

@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.inventory import TensorRef
-from lightning_hogwild.core.copies.local_copy import LocalCopy
+from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy
+from lightning_hogwild.core.copies.mixed import MixedCopy
 from lightning_hogwild.core.copies.spans import BufferSpan, InPlaceSpan, Span, as_blocks
+from lightning_hogwild.core.copies.stepped import LateCopy, PromptCopy
+from lightning_hogwild.core.copies.streams import SIDES
+from lightning_hogwild.core.copies.transfers import like
 from lightning_hogwild.core.memory.arena import Arena, padded
-from lightning_hogwild.core.merge.mergers import BufferMerger, Fragment, Merger, TrainedMerger, UntrainedMerger
-from lightning_hogwild.core.merge.rule import BLOCK, working_dtype
+from lightning_hogwild.core.merge.rule import BLOCK, fixed_weight, working_dtype
 
 # Sizes of a fragment in bytes, in the precision of the arithmetic. On the CPU it should stay in the caches. On a device
-# larger ones need fewer kernels, but the work memory is four of them, and has a fifth of the model's size to fit in.
+# each fragment costs seven kernels and copies, and the work memory is three and a quarter fragments.
 _ON_HOST = 1 << 20
-_SMALLEST, _LARGEST, _FRAGMENTS = 1 << 20, 32 << 20, 20
+_SMALLEST, _LARGEST, _FRAGMENTS = 1 << 20, 32 << 20, 16
+_BYTES_PER_BLOCK = 32  # For the rule's columns.
 
 
 class Kind(Enum):
@@ -41,6 +45,10 @@ class MergeSettings(NamedTuple):
     rule: str
     workers: int
     period: int
+
+    @property
+    def weight(self) -> float | None:
+        return fixed_weight(self.rule, self.workers)
 
 
 class _Group(NamedTuple):
@@ -66,35 +74,38 @@ class Layout:
         self._may_move = may_move
         total = sum(map(_working_bytes, refs))
         size = _ON_HOST if self.device.type == "cpu" else min(max(total // _FRAGMENTS, _SMALLEST), _LARGEST)
-        self._fragment_bytes = -(-min(size, total) // (16 * BLOCK)) * 16 * BLOCK
+        self.fragment_bytes = -(-min(size, total) // (16 * BLOCK)) * 16 * BLOCK
         self._groups = [
             _Group(kind, run, as_blocks(arena.span(run[0].name, run[-1].name)))
             for kind, run in self._runs(refs, trained)
         ]
         self._groups.sort(key=lambda group: group.kind.value)
 
-    def most_bytes(self) -> int:
-        """What :meth:`build` needs on a device, but for a few bytes a block and a few kilobytes a tensor."""
-        for_auto = {Kind.TRAINED: 3, Kind.UNTRAINED: 2, Kind.FROZEN: 2} if self._settings.rule == "auto" else {}
-        arrays = sum(2 * shared.nbytes + for_auto.get(kind, 0) * shared.numel() for kind, _, shared in self._groups)
-        return arrays + 4 * self._fragment_bytes + self._spare_bytes()
+    @property
+    def spans(self) -> int:
+        return len(self._groups)
 
-    def fragment_memory(self) -> Tensor:
-        return torch.empty(self._fragment_bytes, dtype=torch.uint8, device=self.device)
+    def most_bytes(self) -> int:
+        """What an exchange needs on a device, but for a few kilobytes a tensor."""
+        arrays = sum(2 * shared.nbytes + _BYTES_PER_BLOCK * len(shared) for _, _, shared in self._groups)
+        return arrays + int((SIDES + 1.25) * self.fragment_bytes) + self._spare_bytes()
 
     def build(self, *, late: bool) -> list[LocalCopy]:
-        """Parameters come before buffers. ``late``: corrections may come after the next step."""
-        work = [self.fragment_memory() for _ in range(3)]
-        spare = torch.empty(self._spare_bytes() * late, dtype=torch.uint8, device=self.device)
-        in_place = self.device.type == "cpu" and self._may_move and not late
-        copies = []
-        for group in self._groups:
-            is_buffer = group.kind in (Kind.STATISTIC, Kind.BUFFER)
-            span = (BufferSpan if is_buffer else InPlaceSpan if in_place else Span)(group.refs, self._arena)
-            fragments = self._cut(span, work)
-            merger = self._merger(group, span, fragments, overlaps=late)
-            own_spare = span.over(spare[: group.shared.nbytes]) if late and not merger.adds_correction else None
-            copies.append(LocalCopy(span, fragments, merger, own_spare, is_frozen=group.kind is Kind.FROZEN))
+        """``late``: the tensors train on during an exchange."""
+        on_host, weight = self.device.type == "cpu", self._settings.weight
+        sizes = self.fragment_bytes, self.fragment_bytes // (1 if on_host else 4), self._spare_bytes() * late
+        work, marks, spare = (torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes)
+        in_place = on_host and self._may_move and not late
+        copies: list[LocalCopy] = []
+        for kind, refs, shared in self._groups:
+            is_buffer, is_frozen = kind in (Kind.STATISTIC, Kind.BUFFER), kind is Kind.FROZEN
+            span = (BufferSpan if is_buffer else InPlaceSpan if in_place else Span)(refs, self._arena)
+            fragments = self._cut(shared, work, marks)
+            if self._is_mixed(kind):
+                own_spare, finite_only = span.over(spare[: shared.nbytes]) if late else None, kind is Kind.STATISTIC
+                copies.append(MixedCopy(span, fragments, own_spare, is_frozen=is_frozen, finite_only=finite_only))
+            else:
+                copies.append((LateCopy if late else PromptCopy)(span, fragments, weight, is_frozen=is_frozen))
         return copies
 
     def _runs(self, refs: Sequence[TensorRef], trained: Collection[int]) -> Iterator[tuple[Kind, list[TensorRef]]]:
@@ -105,7 +116,7 @@ class Layout:
             tensor, start = ref.tensor, self._arena.start(ref.name)
             alike = Kind.of(ref, id(tensor) in trained), tensor.dtype
             size += _working_bytes(ref)
-            too_long = size > self._fragment_bytes and alike[0] is not Kind.TRAINED
+            too_long = size > self.fragment_bytes and alike[0] is not Kind.TRAINED
             if run and (alike != likeness or start != end or too_long):
                 yield likeness[0], run
                 run, size = [], _working_bytes(ref)
@@ -113,35 +124,22 @@ class Layout:
             likeness, end = alike, start + padded(tensor.numel())
         yield likeness[0], run
 
+    def _is_mixed(self, kind: Kind) -> bool:
+        return kind in (Kind.STATISTIC, Kind.BUFFER) or (kind is not Kind.TRAINED and self._settings.weight is None)
+
     def _spare_bytes(self) -> int:
-        return max((group.shared.nbytes for group in self._groups if group.kind is not Kind.TRAINED), default=0)
+        return max((group.shared.nbytes for group in self._groups if self._is_mixed(group.kind)), default=0)
 
-    def _cut(self, span: Span, work: Sequence[Tensor]) -> list[Fragment]:
-        dtype = working_dtype(span.base.dtype)
-        count = math.ceil(len(span.base) / (self._fragment_bytes // (BLOCK * max(span.base.itemsize, 4))))
-        parts = (blocks.tensor_split(count) for blocks in (span.local.blocks, span.base, span.shared))
-        matrices = [memory.view(dtype).view(-1, BLOCK) for memory in work]
-        fragments = []
-        for number, (local, base, shared) in enumerate(zip(*parts, strict=True)):
-            own_work = tuple(matrix[: len(local)] for matrix in matrices)
-            if isinstance(span, InPlaceSpan) and local.dtype == dtype:
-                own_work = local, base, own_work[2]
-            fragments.append(Fragment(number, local, base, shared, self._arena.locks.range_of(shared), own_work))
+    def _cut(self, blocks: Tensor, work: Tensor, marks: Tensor) -> list[Fragment]:
+        count = math.ceil(len(blocks) / (self.fragment_bytes // (BLOCK * max(blocks.itemsize, 4))))
+        # The CPU's kernels are quick only if all their operands have one type.
+        dtype = working_dtype(blocks.dtype) if marks.is_cpu else torch.bool
+        fragments, start = [], 0
+        for shared in blocks.tensor_split(count):
+            rows, lock = slice(start, start + len(shared)), self._arena.locks.range_of(shared)
+            fragments.append(Fragment(rows, shared, lock, like(shared, work), like(shared, marks, dtype)))
+            start = rows.stop
         return fragments
-
-    def _merger(self, group: _Group, span: Span, fragments: Sequence[Fragment], *, overlaps: bool) -> Merger:
-        rule, workers, period = self._settings
-        if group.kind in (Kind.STATISTIC, Kind.BUFFER):
-            return BufferMerger(finite_only=group.kind is Kind.STATISTIC)
-        if rule != "auto":
-            return Merger(1 / workers if rule == "mean" else 1.0)
-        if group.kind is not Kind.TRAINED:
-            return UntrainedMerger(fragments, workers, period, overlaps=overlaps)
-        tensors = [ref.tensor for ref in group.refs]
-        sizes = [2 * padded(t.numel()) if t.is_complex() else t.numel() for t in tensors]
-        return TrainedMerger(
-            (span.local.blocks, span.base, span.shared), fragments, sizes, workers, period, overlaps=overlaps
-        )
 
 
 def arena_order(ref: TensorRef) -> tuple[int, bool]:

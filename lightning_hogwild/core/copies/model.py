@@ -170,7 +170,7 @@ class SharedModel:
         if refs is not None:
             self.arena, self.refs, self._specs = arena, refs, arena.specs
             self._tie_aliases()
-        self.exchanger.tie(self._copied, self._owners)
+        self.exchanger.tie(self._copied, self._owners, self._distrusted)
         self.exchanger.pull()
         if refs is not None:
             self._tied_to = fingerprint(self.module)

@@ -16,7 +16,6 @@ from lightning_hogwild.core.copies.local_copy import NotFiniteError
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.memory.locks import ShouldRetry
 from lightning_hogwild.core.merge import rule
-from lightning_hogwild.core.merge.tuning import DRIFT_MEMORY, MovingAverage, StepCounts
 
 Rows = npt.NDArray[np.intp]
 Array = npt.NDArray[Any]
@@ -39,36 +38,36 @@ def changes_rows_alone(ref: TensorRef, optimizer: Optimizer | None, *, optimizer
 
 
 class DirtyRows:
-    """A flag for each worker and row of a table, which says that another has written the row since it looked."""
+    """A count for each worker and row of a table: how often others have written the row since it looked, up to 255."""
 
     def __init__(self, shared: Tensor, reader: int | None = None) -> None:
-        flags = list(shared.numpy())
-        self._own = np.zeros(0, dtype=bool) if reader is None else flags.pop(reader)
-        self._others = flags
+        counts = list(shared.numpy())
+        self._own = np.zeros(0, dtype=np.uint8) if reader is None else counts.pop(reader)
+        self._others = counts
 
     @staticmethod
     def spec(table: TensorSpec, workers: int) -> TensorSpec:
-        return TensorSpec((workers, table.shape[0]), (table.shape[0], 1), torch.bool)
+        return TensorSpec((workers, table.shape[0]), (table.shape[0], 1), torch.uint8)
 
     def mark_for_others(self, rows: Rows) -> None:
         """Call it after writing the rows."""
-        for flags in self._others:
-            flags[rows] = True
+        for counts in self._others:
+            counts[rows] = np.minimum(counts[rows], 254) + 1
 
-    def put_back(self, rows: Rows) -> None:
-        """Has the next :meth:`take` return these rows."""
-        self._own[rows] = True
+    def put_back(self, rows: Rows, writes: Array) -> None:
+        """Undoes :meth:`take_among`."""
+        self._own[rows] = np.maximum(writes, 1)
 
     def take_among(self, rows: Rows) -> Array:
-        """Says which of these rows are dirty, and clears their flags. Call it before reading the rows."""
-        dirty: Array = self._own[rows]
-        self._own[rows[dirty]] = False
-        return dirty
+        """Returns these rows' counts, and clears them. Call it before reading the rows."""
+        writes: Array = self._own[rows]
+        self._own[rows[writes > 0]] = 0
+        return writes
 
     def take(self) -> Rows:
         """Call it before reading the rows, so that a write in between marks them again."""
-        (rows,) = self._own.nonzero()
-        self._own[rows] = False
+        (rows,) = (self._own > 0).nonzero()
+        self._own[rows] = 0
         return rows
 
 
@@ -103,7 +102,7 @@ class _DeviceRows:
 
 
 class RowCopy:
-    """Learns its own rows from the gradients, and the others' from the dirty flags.
+    """Learns its own rows from the gradients, and the others' from `DirtyRows`.
 
     The host merges those rows, since only it can pick them from the shared model. It waits for a device to send them.
     """
@@ -116,10 +115,7 @@ class RowCopy:
         self._bind()
         self._shared, self._base = _HostRows(arena.shared(ref.name)), _HostRows(self._spec.large())
         self._locks, self._lock = arena.locks, arena.locks.range_of(self._shared.matrix)
-        self._weight = 1 / settings.workers if settings.rule == "mean" else 1.0
-        wide = self._spec._replace(dtype=rule.working_dtype(self._spec.dtype))
-        self._drift = _HostRows(wide.large().zero_()) if settings.rule == "auto" else None
-        self._average = MovingAverage(DRIFT_MEMORY, (settings.workers - 1) * settings.period)
+        self._weight = settings.weight
         self._touched: list[Tensor] = []
         self._last_mention = np.zeros(len(self._table), dtype=np.int32)
         self._check_all = False
@@ -127,28 +123,26 @@ class RowCopy:
         self._height = max(1, _CHUNK // self._spec.shape[1])
         chunk = self._spec._replace(shape=(self._height, self._spec.shape[1]))
         self._local_chunk, self._base_chunk, self._shared_chunk = (_HostRows(chunk.empty()) for _ in range(3))
-        self._drift_chunk = _HostRows(chunk._replace(dtype=wide.dtype).empty())
-        self._work = torch.empty(3, *chunk.shape, dtype=wide.dtype, device="cpu").unbind()
+        self._work = chunk._replace(dtype=rule.working_dtype(chunk.dtype)).empty()
 
-    def exchange(self, steps: StepCounts, should_retry: ShouldRetry) -> bool:
+    def exchange(self, steps: rule.Steps, should_retry: ShouldRetry) -> bool:
         """Returns whether the whole change has arrived.
 
         A final exchange also looks for changes that no gradient announced, and waits for the table's lock.
         """
         self._check_table()
         self._steps, self._should_retry = steps, should_retry if steps.final else lambda seconds: False
-        self._average.begin(steps)
         self._check_all |= steps.final
         own = self._own_rows()
-        dirty = self._dirty.take_among(own)
-        contested, others = own[dirty], self._dirty.take()
-        own = np.concatenate([contested, own[~dirty]])
-        weighed = len(contested) if self._weight == 1 else len(own)
+        writes, others = self._dirty.take_among(own), self._dirty.take()
+        if self._weight in (None, 1):  # Only "mean" weighs the rows that nobody else has written.
+            contested = writes > 0
+            own, writes = np.concatenate([own[contested], own[~contested]]), writes[contested]
         for start in range(0, len(own), self._height):
-            self._merge(own[start : start + self._height], max(weighed - start, 0))
+            self._merge(own[start : start + self._height], writes[start : start + self._height])
         for rows in self._in_chunks(others):
             if self._differences(rows).any():  # Changed without a gradient, as by `max_norm`.
-                self._merge(rows, len(rows))
+                self._merge(rows, np.ones(len(rows), dtype=np.uint8))
             else:
                 self._pull(rows)
         return not self._touched
@@ -209,36 +203,34 @@ class RowCopy:
         differs: Array = self._local_chunk.words(len(rows)) != self._base_chunk.words(len(rows))
         return differs
 
-    def _merge(self, rows: Rows, weighed: int) -> None:
-        """Weighs the first ``weighed`` rows. Nobody else has changed the rest, which arrive whole and need no pull."""
+    def _merge(self, rows: Rows, writes: Array) -> None:
+        """``writes`` has the counts of the first rows. Nobody else has changed the rest, which arrive whole."""
         self._read(rows)
-        change = self._from_base(self._local_chunk, rows, self._work[0])
+        change, weighed = self._change(rows), len(writes)
         first = rows[:weighed]
         if weighed:
-            self._weigh(first, change[:weighed])
+            self._weigh(first, change[:weighed], writes)
         if not self._write(rows, change):
-            self._dirty.put_back(first)
+            self._dirty.put_back(first, writes)
             return
         self._base.write(rows, self._local_chunk)
         if weighed:
             self._base.write(first, self._shared_chunk)
             self._local.write(first, self._shared_chunk)
 
-    def _weigh(self, rows: Rows, change: Tensor) -> None:
-        if self._drift is None:
+    def _weigh(self, rows: Rows, change: Tensor, writes: Array) -> None:
+        """A row's workers are those that wrote it, which are seldom all."""
+        if self._weight is not None:
             change.mul_(self._weight)
             return
         self._shared.read(rows, self._shared_chunk)
-        self._drift.read(rows, self._drift_chunk)
-        missed = self._from_base(self._shared_chunk, rows, self._work[1])
-        drift = rule.Drift(self._drift_chunk.matrix[: len(rows)], self._steps.others)
-        change.mul_(rule.weigh(change, missed, 1.0, drift=drift, out=self._work[2][: len(rows)]).weights)
-        self._average.add(drift.per_step, missed)
-        self._drift.write(rows, self._drift_chunk)
+        base, workers = self._base_chunk.matrix[: len(rows)], torch.from_numpy(writes[:, None] + np.float32(1))
+        factors = rule.factors(rule.lengths(change), rule.longest_steps(base), self._steps.own, workers)
+        change.mul_(rule.weights(self._shared_chunk.matrix[: len(rows)] != base, factors.held_back))
 
-    def _from_base(self, chunk: _HostRows, rows: Rows, work: Tensor) -> Tensor:
+    def _change(self, rows: Rows) -> Tensor:
         base = self._base_chunk.matrix[: len(rows)]
-        difference = rule.subtract(chunk.matrix[: len(rows)], base, work[: len(rows)])
+        difference = self._work[: len(rows)].copy_(self._local_chunk.matrix[: len(rows)]).sub_(base)
         if math.isfinite(difference.sum().item()):
             return difference
         # Either a bad update, or an infinity that the table has always held.

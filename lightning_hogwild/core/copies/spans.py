@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from lightning_hogwild.core.copies.inventory import MoveDetector, TensorRef, raise_moved
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.merge.mixing import as_bits
 from lightning_hogwild.core.merge.rule import BLOCK
 
 
@@ -28,8 +29,7 @@ class Span:
         self._starts = [arena.start(ref.name) - arena.start(refs[0].name) for ref in refs]
         self._vector = arena.span(refs[0].name, refs[-1].name)
         self.shared = as_blocks(self._vector)
-        self.local, self._base = self.over(self._zeros()), self.over(self._zeros())
-        self.base = self._base.blocks
+        self.local, self.base = self.over(self._zeros()), self.over(self._zeros())
         self._detector: MoveDetector | None = None
         self._found: Sequence[int] = ()  # The tensors that are copied, and their memory.
         self._values: list[Tensor] = []
@@ -51,21 +51,15 @@ class Span:
         if self._found:
             torch._foreach_copy_(self._values, [source.views[index] for index in self._found])
 
-    def rebase(self) -> None:
-        """Moves the tensors from the snapshot to the base, and keeps their progress since the snapshot.
-
-        It takes two steps so that an element without progress equals the base to the bit. Adding the difference would
-        leave a rounding error, which the next exchange would take for this worker's change.
-        """
-        torch._foreach_sub_(self._values, self.local.views)
-        torch._foreach_add_(self._values, self._base.views)
+    def subtract_from(self, flat: Flat) -> None:
+        torch._foreach_sub_(flat.views, self._values)
 
     def release(self) -> None:
         """Undoes whatever ties the tensors."""
 
     def _look_up(self) -> None:
         for ref, tensor, spec in zip(self.refs, self.tensors, self._specs, strict=True):
-            if not ref.holds(tensor) or not spec.fits(tensor) or tensor.device != self.base.device:
+            if not ref.holds(tensor) or not spec.fits(tensor) or tensor.device != self.base.blocks.device:
                 raise_moved(ref, tensor)
         self._found, self._values = range(len(self.refs)), [tensor.data for tensor in self.tensors]
         self._detector = MoveDetector(self.refs)
@@ -103,20 +97,31 @@ class BufferSpan(Span):
     """Buffers and integer parameters. Modules rebind those, and a resized one stays private until the workers meet."""
 
     @override
+    def over(self, memory: Tensor) -> Flat:
+        flat = super().over(memory)
+        flat.views = list(map(_copyable, flat.views))
+        return flat
+
+    @override
     def read(self, into: Flat) -> None:
         if len(self._found) < len(self.refs) and into is self.local:
-            into.blocks.copy_(self.base)  # The missing ones count as unchanged.
+            into.blocks.copy_(self.base.blocks)  # The missing ones count as unchanged.
         super().read(into)
 
     @override
     def _look_up(self) -> None:
         self._found = [i for i, ref in enumerate(self.refs) if self._specs[i].fits(ref.store.get(ref.key))]
-        self._values = [self.refs[index].tensor.data for index in self._found]
+        self._values = [_copyable(self.refs[index].tensor.data) for index in self._found]
         self._detector = MoveDetector(self.refs) if len(self._found) == len(self.refs) else None
 
 
 def as_blocks(vector: Tensor) -> Tensor:
     return (torch.view_as_real(vector) if vector.is_complex() else vector).view(-1, BLOCK)
+
+
+def _copyable(tensor: Tensor) -> Tensor:
+    """CUDA's ``_foreach_copy_`` lacks kernels for some types, such as ``uint16``."""
+    return tensor if tensor.is_complex() else as_bits(tensor)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

@@ -1,17 +1,19 @@
-"""Warns when local copies will be too far out of date."""
+"""Limits how far out of date local copies get, and warns when that costs accuracy."""
 
 import warnings
 
 from lightning_hogwild.core.workers.team import Team
 
-_EXCHANGES_BEFORE_WARNING = 100
-_MOST_STEPS_MISSING = 6  # Workers times period. docs/performance.md has the measurements.
+_MOST_STEPS_LATE = 4
+_LATE_BEFORE_WARNING = 3  # Exchanges in a row. One alone may be a hiccup, such as the loading of a kernel.
+_MOST_STEPS_MISSING = 6  # Workers times period. docs/accuracy.md has the measurements.
 
 
 class Staleness:
     def __init__(self, team: Team, period: int) -> None:
         self._team, self._period = team, period
-        self._exchanges, self._has_warned = 0, False
+        self._has_warned = False
+        self._late_in_a_row = self._overdue_before = 0
         self.overdue = 0  # The steps after which an exchange was due, but the last one was still running.
 
     def warn_of_long_period(self) -> None:
@@ -25,12 +27,21 @@ class Staleness:
                 stacklevel=1,
             )
 
-    def count_exchange(self) -> None:
-        self._exchanges += 1
-        if self._exchanges == _EXCHANGES_BEFORE_WARNING and 2 * self.overdue > self._exchanges * self._period:
+    def may_train_on(self, steps: int) -> bool:
+        """For an exchange that is due while the last, which began ``steps`` ago, still runs."""
+        self.overdue += 1
+        return steps < _MOST_STEPS_LATE
+
+    def count_exchange(self, steps: int) -> None:
+        """``steps`` have passed since the last one began."""
+        was_late, self._overdue_before = self.overdue > self._overdue_before, self.overdue
+        if self._late_in_a_row == _LATE_BEFORE_WARNING:
+            return
+        self._late_in_a_row = self._late_in_a_row + 1 if was_late else 0
+        if self._late_in_a_row == _LATE_BEFORE_WARNING:
             warnings.warn(
-                f"Rank {self._team.rank}'s exchanges take longer than its steps, so it exchanges only every "
-                f"{self._period + self.overdue / self._exchanges:.1f} steps, which costs accuracy. Pass "
-                "`overlap=False` to wait for each one, or use a larger batch and a rate to match.",
+                f"Rank {self._team.rank}'s exchanges take longer than its steps, so it exchanges only every {steps} "
+                f"steps, which costs accuracy. It waits for one that is {max(_MOST_STEPS_LATE, self._period)} steps "
+                "old. Pass `overlap=False` to wait for each one, or use a larger batch and a rate to match.",
                 stacklevel=1,
             )

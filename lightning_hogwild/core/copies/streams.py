@@ -1,4 +1,4 @@
-"""A device's side stream, and the thread that feeds it."""
+"""A device's side streams, and the thread that feeds them."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,6 +10,7 @@ from typing_extensions import override
 
 T = TypeVar("T")
 
+SIDES = 2  # Streams beside the training stream.
 _POLL = 2e-4
 
 
@@ -32,8 +33,11 @@ class Streams:
         """An event that passes when the current stream has done all that is queued now."""
         return Event()
 
-    def on_side(self) -> AbstractContextManager[Any]:
-        """Makes the side stream the current one."""
+    def wait_for(self, event: Event) -> None:
+        """Holds up the current stream, not the host, until the event has passed."""
+
+    def on_side(self, side: int) -> AbstractContextManager[Any]:
+        """Makes one of the side streams the current one."""
         return nullcontext()
 
     def submit(self, job: Callable[[], T]) -> "Future[T]":
@@ -58,7 +62,8 @@ class DeviceStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._module = device, torch.get_device_module(device)
-        self._side = self._module.Stream(device, priority=-1)  # A lock is held until its small kernels have run.
+        # They have priority, since a lock is held until their small kernels have run.
+        self._sides = [self._module.Stream(device, priority=-1) for _ in range(SIDES)]
         # A new thread starts on the first card, and would make a context there.
         self._thread = ThreadPoolExecutor(1, "hogwild-exchange", self._module.set_device, (device,))
 
@@ -70,8 +75,12 @@ class DeviceStreams(Streams):
         return cast(Event, event)
 
     @override
-    def on_side(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], self._module.stream(self._side))
+    def wait_for(self, event: Event) -> None:
+        self._module.current_stream(self._device).wait_event(event)
+
+    @override
+    def on_side(self, side: int) -> AbstractContextManager[Any]:
+        return cast(AbstractContextManager[Any], self._module.stream(self._sides[side]))
 
     @override
     def submit(self, job: Callable[[], T]) -> "Future[T]":

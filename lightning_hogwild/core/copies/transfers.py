@@ -1,6 +1,5 @@
 """Merges fragments of a local copy into the shared model, each under its lock."""
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,11 +12,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hogwild.core.copies.local_copy import LocalCopy
-from lightning_hogwild.core.copies.streams import DeviceStreams, Event, Streams
+from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy
+from lightning_hogwild.core.copies.streams import SIDES, DeviceStreams, Event, Streams
 from lightning_hogwild.core.memory import pinning
 from lightning_hogwild.core.memory.locks import Locks, ShouldRetry
-from lightning_hogwild.core.merge.mergers import Fragment
 from lightning_hogwild.core.options import has_streams
 
 Task = tuple[LocalCopy, Fragment]
@@ -28,142 +26,124 @@ _PAUSE = 2e-4
 class Transfer(ABC):
     def __init__(self, locks: Locks, streams: Streams) -> None:
         self._locks, self.streams = locks, streams
-        self.was_whole = True  # Whether the last run wrote the whole change of the parameters.
 
-    def run(self, tasks: Sequence[Task], should_retry: ShouldRetry) -> list[float]:
-        """Merges these fragments. Returns the size of each update, from :meth:`Merger.prepare`, or 1 if it was busy."""
-        busy = self._round(tasks, range(len(tasks)))
+    def send_to_host(self, numbers: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The host may read the result once the current stream has done what is queued now."""
+        return numbers
+
+    def run(self, tasks: Sequence[Task], should_retry: ShouldRetry) -> list[Task]:
+        """Merges these fragments, and returns those that stayed busy. By then the device has done all its work."""
+        busy = self._round(tasks)
         start = time.monotonic()
         while busy and should_retry(time.monotonic() - start):
             time.sleep(_PAUSE)
-            busy = self._round(tasks, busy)
-        for copy, fragment in (tasks[index] for index in busy):
-            copy.skip_busy(fragment)
-        amounts = self._read_amounts()[: len(tasks)]
-        self.was_whole = math.isfinite(sum(amounts)) and all(tasks[index][0].is_buffer for index in busy)
-        return [1.0 if index in busy else amount for index, amount in enumerate(amounts)]
+            busy = self._round(busy)
+        if busy:
+            with self.streams.on_side(0):
+                for copy, fragment in busy:
+                    copy.skip_busy(fragment)
+                self.streams.mark().synchronize()
+        return busy
 
     @abstractmethod
-    def _round(self, tasks: Sequence[Task], indices: Sequence[int]) -> list[int]:
+    def _round(self, tasks: Sequence[Task]) -> list[Task]:
         """Tries each of these tasks once, and returns those that were busy."""
-
-    @abstractmethod
-    def _read_amounts(self) -> list[float]:
-        """Waits until all work is done."""
 
 
 class HostTransfer(Transfer):
-    """The CPU reads the shared model where it is, so for most updates it needs a lock only while it adds them."""
+    """The CPU reads the shared model where it is, so it needs a lock only while it writes."""
 
-    def __init__(self, locks: Locks, fragments: int) -> None:
+    def __init__(self, locks: Locks) -> None:
         super().__init__(locks, Streams())
-        self._amounts = [0.0] * fragments
 
     @override
-    def _round(self, tasks: Sequence[Task], indices: Sequence[int]) -> list[int]:
-        return [index for index in indices if not self._merge(*tasks[index], index)]
+    def _round(self, tasks: Sequence[Task]) -> list[Task]:
+        return [task for task in tasks if not self._merge(*task)]
 
-    def _merge(self, copy: LocalCopy, fragment: Fragment, index: int) -> bool:
+    def _merge(self, copy: LocalCopy, fragment: Fragment) -> bool:
         """Says whether the lock was free."""
-        if copy.merger.locks_first:
-            with self._locks.attempt(fragment.lock) as locked:
-                if locked:
-                    if self._prepare(copy, fragment, index):
-                        copy.merger.write(fragment, fragment.shared)
-                    copy.receive(fragment, fragment.shared)
-                return locked
-        if self._prepare(copy, fragment, index):
-            with self._locks.attempt(fragment.lock) as locked:
-                if not locked:
-                    copy.restore_busy(fragment)
-                    return False
-                copy.merger.write(fragment, fragment.shared)
-        copy.receive(fragment, fragment.shared)
+        copy.prepare(fragment, fragment.shared)
+        with self._locks.attempt(fragment.lock) as locked:
+            if not locked:
+                return False
+            merged = copy.merge(fragment, fragment.shared)
+            if merged is not fragment.shared:
+                fragment.shared.copy_(merged)
+        copy.receive(fragment, merged)
         return True
-
-    def _prepare(self, copy: LocalCopy, fragment: Fragment, index: int) -> bool:
-        """Says whether there is anything to write."""
-        self._amounts[index] = amount = copy.merger.prepare(fragment, fragment.shared).item()
-        if not math.isfinite(amount):
-            raise copy.not_finite_error()
-        return amount > 0
-
-    @override
-    def _read_amounts(self) -> list[float]:
-        return self._amounts
 
 
 class _InFlight(NamedTuple):
     fragment: Fragment
     on_host: Tensor
+    merged: Event
     written_back: Event
 
 
 class DeviceTransfer(Transfer):
     """The device fetches a fragment, merges, and writes it back. That would erase any write in between, so it holds
-    the lock throughout.
+    the lock throughout. Fragments go to two side streams in turn, so one is fetched while the last is merged and
+    written back.
 
-    It copies straight from a ``pinned`` shared model. Otherwise the host passes each fragment through one of two pinned
-    buffers, and where there are none, or no streams, all copies block.
+    It copies straight from a ``pinned`` shared model. Otherwise the host passes each fragment through its stream's
+    pinned buffer, and where there are none, or no streams, all copies block.
     """
 
-    def __init__(self, locks: Locks, fragments: int, fetched: Tensor, *, pinned: bool) -> None:
-        """``fetched`` is device memory for one fragment."""
-        device, self._fetched = fetched.device, fetched
-        buffers = [pinning.pinned_bytes(4 * fragments)] if has_streams(device) else [None]
+    def __init__(self, locks: Locks, device: torch.device, spans: int, fragment_bytes: int, *, pinned: bool) -> None:
+        self._fetched = [torch.empty(fragment_bytes, dtype=torch.uint8, device=device) for _ in range(SIDES)]
+        buffers = [pinning.pinned_bytes(4 * spans)] if has_streams(device) else [None]
         if buffers[0] is not None and not pinned:
-            buffers += [pinning.pinned_bytes(fetched.nbytes) for _ in range(2)]
+            buffers += [pinning.pinned_bytes(fragment_bytes) for _ in range(SIDES)]
         usable = [buffer for buffer in buffers if buffer is not None]
         in_background = len(usable) == len(buffers)
         super().__init__(locks, DeviceStreams(device) if in_background else Streams())
-        self._staging = cycle(usable[1:]) if in_background and not pinned else None
-        self._amounts = torch.zeros(fragments, dtype=torch.float32, device=device)
-        self._amounts_on_host = usable[0].view(torch.float32) if in_background else self._amounts.to("cpu", copy=True)
+        self._staging, self._sides = usable[1:] if in_background else [], cycle(range(SIDES))
+        self._numbers = usable[0].view(torch.float32) if in_background else None
 
     @override
-    def _round(self, tasks: Sequence[Task], indices: Sequence[int]) -> list[int]:
-        busy: list[int] = []
+    def send_to_host(self, numbers: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._numbers is None or not numbers:
+            return numbers
+        return self._numbers[: len(numbers)].copy_(torch.stack(list(numbers)).float(), non_blocking=True).unbind()
+
+    @override
+    def _round(self, tasks: Sequence[Task]) -> list[Task]:
+        busy: list[Task] = []
         locked: list[range] = []
         in_flight: deque[_InFlight] = deque()
         try:
-            for index in indices:
-                copy, fragment = tasks[index]
-                unchecked = copy.is_buffer and any(not tasks[earlier][0].is_buffer for earlier in busy)
-                if unchecked or not self._locks.try_lock(fragment.lock):  # Buffers wait for the parameters' check.
-                    busy.append(index)
+            for copy, fragment in tasks:
+                if not self._locks.try_lock(fragment.lock):
+                    busy.append((copy, fragment))
                     continue
                 locked.append(fragment.lock)
-                in_flight.append(self._queue(copy, fragment, index))
-                if len(in_flight) > 1:  # The device has the next fragment to work on meanwhile.
+                in_flight.append(self._queue(copy, fragment, in_flight[-1].merged if in_flight else None))
+                if len(in_flight) == SIDES:
                     self._unlock_when_written(in_flight.popleft(), locked)
             while in_flight:
                 self._unlock_when_written(in_flight.popleft(), locked)
         finally:
-            if locked:  # After an error, a write-back may still be queued.
-                with suppress(RuntimeError):
+            for side in range(SIDES) if locked else ():  # After an error, a write-back may still be queued.
+                with suppress(RuntimeError), self.streams.on_side(side):
                     self.streams.mark().synchronize()
             for lock in locked:
                 self._locks.unlock(lock)
         return busy
 
-    @override
-    def _read_amounts(self) -> list[float]:
-        self._amounts_on_host.copy_(self._amounts, non_blocking=self.streams.in_background)
-        self.streams.mark().synchronize()
-        return self._amounts_on_host.tolist()
-
-    def _queue(self, copy: LocalCopy, fragment: Fragment, index: int) -> _InFlight:
-        on_host, in_background = fragment.shared, self.streams.in_background
+    def _queue(self, copy: LocalCopy, fragment: Fragment, last_merged: Event | None) -> _InFlight:
+        side, streams, on_host = next(self._sides), self.streams, fragment.shared
         if self._staging:
-            on_host = _like(fragment.shared, next(self._staging)).copy_(fragment.shared)
-        shared = _like(fragment.shared, self._fetched).copy_(on_host, non_blocking=in_background)
-        self._amounts[index].copy_(copy.merger.prepare(fragment, shared))
-        copy.merger.drop_non_finite(self._amounts)
-        copy.merger.write(fragment, shared)
-        on_host.copy_(shared, non_blocking=in_background)
-        written_back = self.streams.mark()
-        copy.receive(fragment, shared)
-        return _InFlight(fragment, on_host, written_back)
+            on_host = like(fragment.shared, self._staging[side]).copy_(fragment.shared)
+        with streams.on_side(side):
+            shared = like(fragment.shared, self._fetched[side]).copy_(on_host, non_blocking=streams.in_background)
+            if last_merged:
+                streams.wait_for(last_merged)  # All fragments have the same work memory.
+            copy.prepare(fragment, shared)
+            values = copy.merge(fragment, shared)
+            copy.receive(fragment, values)
+            merged = streams.mark()
+            on_host.copy_(values, non_blocking=streams.in_background)
+            return _InFlight(fragment, on_host, merged, streams.mark())
 
     def _unlock_when_written(self, flight: _InFlight, locked: list[range]) -> None:
         flight.written_back.synchronize()
@@ -173,5 +153,6 @@ class DeviceTransfer(Transfer):
         self._locks.unlock(flight.fragment.lock)
 
 
-def _like(blocks: Tensor, memory: Tensor) -> Tensor:
-    return memory[: blocks.nbytes].view(blocks.dtype).view(blocks.shape)
+def like(blocks: Tensor, memory: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A matrix of that shape at the start of some bytes."""
+    return memory.view(dtype or blocks.dtype)[: blocks.numel()].view(blocks.shape)

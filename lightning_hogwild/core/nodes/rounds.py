@@ -1,12 +1,8 @@
 """The arithmetic of one round between nodes. Every node computes the same result from the same sums.
 
-Node i has changed its shared model by ``d_i`` since the last round. With ``S`` the sum of those, ``Q`` the sum of
-their squared lengths and ``D`` the steady part of ``S``, the common model moves by ``w * S``, row by row::
-
-    c = (<S, S> - Q - (1 - 1 / nodes) * <S, D>) / Q     # from -1 to nodes - 1: how far the nodes did the same
-    w = 1 / (1 + 0.7 * max(c, 0))
-
-``sum`` has ``w = 1`` and ``mean`` has ``w = 1 / nodes``.
+The merge rule sees the nodes as its workers, row by row. With ``S`` the sum of their changes since the last round and
+``Q`` the sum of those changes' squared lengths, ``<S, S> / Q`` nodes have made the same change: 1 if they changed
+different elements, and all if they agree. That is the rule's ``n``, and the common model moves by ``k / n * S``.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,13 +14,12 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.rows import DirtyRows
-from lightning_hogwild.core.merge.rule import mix, working_dtype
-from lightning_hogwild.core.merge.tuning import DRIFT_MEMORY
+from lightning_hogwild.core.merge.mixing import mix
+from lightning_hogwild.core.merge.rule import factors, fixed_weight, longest_steps, working_dtype
 
 Lock = Callable[[Tensor], AbstractContextManager[object]]
 """Keeps the workers from writing a shared tensor. A GPU's write-back would erase what the round adds."""
 
-_CAUTION = 0.7
 _BLOCK = 1 << 18
 
 
@@ -32,7 +27,6 @@ class _Rows(NamedTuple):
     shared: Tensor
     base: Tensor
     own: Tensor
-    drift: Tensor
     total: Tensor
     squares: Tensor
     dirty_rows: DirtyRows | None
@@ -51,13 +45,12 @@ class ParameterRounds:
         extra: int,
         lock: Lock = nullcontext,
     ) -> None:
-        self._rule, self._nodes, self._lock = rule, nodes, lock
+        self._weight, self._nodes, self._lock = fixed_weight(rule, nodes), nodes, lock
         tables = {name: _as_rows(tensor) for name, tensor in shared.items()}
         dtype = reduce(torch.promote_types, (working_dtype(t.dtype) for t in tables.values()), torch.float32)
         self.message = torch.zeros(extra + sum(t.numel() + len(t) for t in tables.values()), dtype=dtype, device="cpu")
         self.extra = self.message[:extra]  # Room for the caller's own numbers.
         self._blocks = list(self._split(tables, dirty_rows, self.message[extra:]))
-        self._mass = 0.0
 
     def reset(self) -> None:
         """Starts from the shared model, which is the same on all nodes now."""
@@ -72,9 +65,8 @@ class ParameterRounds:
 
     def apply(self, steps: int, workers: int) -> None:
         """Moves the shared model by the summed message. What the workers did since :meth:`write` stays."""
-        self._mass = self._mass * DRIFT_MEMORY ** (steps / workers) + steps
         for block in self._blocks:
-            move = block.total.mul_(self._weigh(block, steps))
+            move = block.total.mul_(self._weight or self._weigh(block, steps / workers))
             block.base.add_(move)
             correction = move.sub_(block.own)
             with self._lock(block.shared):
@@ -87,16 +79,11 @@ class ParameterRounds:
         for block in self._blocks:
             block.shared.copy_(block.base)
 
-    def _weigh(self, block: _Rows, steps: int) -> Tensor | float:
-        if self._rule != "auto":
-            return 1 / self._nodes if self._rule == "mean" else 1.0
-        total, squares, drift = block.total, block.squares, block.drift
-        steady = torch.linalg.vecdot(total, drift).clamp_min_(0).mul_(steps * (1 - 1 / self._nodes))
-        common = torch.linalg.vecdot(total, total).sub_(squares).sub_(steady).div_(squares).nan_to_num_(0, 0, 0)
-        gain = 1 / max(self._mass, 1.0)
-        drift.mul_(1 - gain * steps).add_(total, alpha=gain)
-        weight: Tensor = common.clamp_min_(0).mul_(_CAUTION).add_(1).reciprocal_()
-        return weight.unsqueeze(1)
+    def _weigh(self, block: _Rows, steps: float) -> Tensor:
+        squares = block.squares.unsqueeze(1)
+        agreeing = torch.linalg.vecdot(block.total, block.total).unsqueeze(1).div_(squares)
+        agreeing.nan_to_num_(1).clamp_(1, self._nodes)
+        return 1 - factors((squares / agreeing).sqrt_(), longest_steps(block.base), steps, agreeing).held_back
 
     @staticmethod
     def _split(tables: Mapping[str, Tensor], dirty_rows: Mapping[str, DirtyRows], room: Tensor) -> Iterator[_Rows]:
@@ -104,10 +91,8 @@ class ParameterRounds:
             height = max(1, _BLOCK // table.shape[1])
             for index, shared in enumerate(table.split(height)):
                 total, squares, room = room.tensor_split([shared.numel(), shared.numel() + len(shared)])
-                base, own, drift = room.new_zeros(3, *shared.shape)
-                yield _Rows(
-                    shared, base, own, drift, total.view(shared.shape), squares, dirty_rows.get(name), index * height
-                )
+                base, own = room.new_zeros(2, *shared.shape)
+                yield _Rows(shared, base, own, total.view(shared.shape), squares, dirty_rows.get(name), index * height)
 
 
 class BufferRounds:

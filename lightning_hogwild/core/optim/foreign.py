@@ -137,7 +137,6 @@ class _Foreign:
             self._must_share = False
             self._explain_sharing(has_copy=bool(found))
         with self.copies.following(found, steps), self._detector.watching() if self._detector else ExitStack():
-            model.exchanger.add_up_from_now_on(self.copies.averaged_parameters)
             yield
 
     def _wrap_step(self) -> None:

@@ -1,7 +1,7 @@
 """Finds the tensors that an optimizer keeps for each parameter, wherever it keeps them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,20 +13,48 @@ Family = dict[int, Tensor]
 _DEEPEST = 8
 
 
-def find_families(optimizer: Any, parameters: Sequence[Tensor]) -> dict[str, Family]:
-    """By their path from the optimizer.
+class Families:
+    """Those of one optimizer. It searches again only after the optimizer has added or replaced a tensor."""
 
-    It looks in dictionaries by parameter, in lists with a tensor for each parameter, in flat vectors with room for all
-    of them, and in the optimizers that this one wraps.
-    """
-    search = _Search(optimizer, parameters)
-    search.visit(vars(optimizer), "", None, _DEEPEST)
-    return search.families
+    def __init__(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
+        self._optimizer, self._parameters = optimizer, parameters
+        self._found: dict[str, Family] = {}
+        self._containers: list[Collection[Any]] = []
+        self._contents: list[object] | None = None
+
+    def find(self) -> dict[str, Family]:
+        """By their path from the optimizer. The result is the same object for as long as nothing has changed.
+
+        It looks in dictionaries by parameter, in lists with a tensor for each parameter, in flat vectors with room for
+        all of them, and in the optimizers that this one wraps.
+        """
+        if self._contents != self._describe():
+            search = _Search(self._optimizer, self._parameters)
+            search.visit(vars(self._optimizer), "", None, _DEEPEST)
+            self._found, self._containers = dict(search.families), search.containers
+            self._contents = self._describe()
+        return self._found
+
+    def _describe(self) -> list[object]:
+        """The families keep their tensors' memory alive, so a new tensor can't have an old one's address."""
+        contents: list[object] = [parameter.requires_grad for parameter in self._parameters]
+        for container in self._containers:
+            contents += map(_identity, container.values() if isinstance(container, dict | Mapping) else container)
+            contents.append(len(container))
+        return contents
+
+
+def _identity(value: object) -> object:
+    """Numbers don't count: optimizers replace those in every step."""
+    if isinstance(value, Tensor):
+        return value.data_ptr() if value.layout == torch.strided else Tensor
+    return id(value) if isinstance(value, dict | list | tuple | Mapping | torch.optim.Optimizer) else None
 
 
 class _Search:
     def __init__(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
         self.families: dict[str, Family] = defaultdict(dict)
+        self.containers: list[Collection[Any]] = []  # All that it has looked into.
         self._parameters = parameters
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._seen = set(self._index)
@@ -45,6 +73,7 @@ class _Search:
             self._visit_tensor(value, path, owner)
         elif isinstance(value, Mapping):
             self._seen.add(id(value))
+            self.containers.append(value)
             for key, item in value.items():
                 index = self._index.get(key if isinstance(key, int) else id(key))
                 if index is not None:
@@ -52,6 +81,7 @@ class _Search:
                 elif isinstance(key, str | int):
                     self.visit(item, f"{path}.{key}", owner, depth - 1, self._groups.get(id(value), ()))
         elif isinstance(value, list | tuple):
+            self.containers.append(value)
             owners = self._owners_of(value, order) if owner is None else None
             for number, item in enumerate(value):
                 if owners:

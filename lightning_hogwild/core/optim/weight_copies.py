@@ -26,13 +26,12 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
-from lightning_hogwild.core.optim.search import Family, find_families
+from lightning_hogwild.core.optim.search import Families, Family
 from lightning_hogwild.core.workers.team import Team
 
 # A copy's distance from the weights, as a share of their norm: for a new one, and for one that a checkpoint brought.
 _NEAR, _NEAR_WHEN_LOADED = 0.3, 0.7
 _SAME_NORM = 1e-3
-_FASTER = 1.2  # How much further than the weights a copy must move to count as taking the real steps.
 _STEPS_FOR_AN_ANCHOR = 64
 _NO_ANCHORS = ("x0", "p0", "trac", "slow", "lookahead")
 _POOLS = ("first", "second")  # No known optimizer has more running copies. Any more are only added up at meetings.
@@ -46,6 +45,9 @@ class WeightCopies:
     def __init__(self, optimizer: Any, parameters: Sequence[Tensor], written: Collection[int], team: Team) -> None:
         """``written`` holds the ids of the parameters that the optimizer may write."""
         self._optimizer, self._parameters, self._team = optimizer, parameters, team
+        self._search = Families(optimizer, parameters)
+        self._searched: dict[str, Family] | None = None  # What `_chosen` was chosen from.
+        self._chosen: dict[str, Family] = {}
         self._sizes = [parameter.numel() * (id(parameter) in written) for parameter in parameters]
         specs = dict.fromkeys(_POOLS, TensorSpec((sum(self._sizes),), (1,), torch.float32))
         self._arena = Arena(specs, team.node.rank, team.node.gather, reserve=False)  # Few optimizers use them.
@@ -55,9 +57,7 @@ class WeightCopies:
         self._is_copy: dict[str, bool] = {}
         self._is_running: dict[str, bool] = {}
         self._last_seen: dict[str, Tensor] = {}  # Samples, during the first steps.
-        self._steps_seen: dict[str, list[tuple[float, float]]] = defaultdict(list)  # The copy's and the weights'.
-        self.averaged_parameters: list[Tensor] = []
-        """Parameters that are a moving average of a copy, which takes the real steps. Schedule-free's are."""
+        self._steps_seen: dict[str, int] = defaultdict(int)  # Those in which the weights moved.
         self._maybe_anchors: dict[str, Family] = {}  # With their first values.
         self._undivided: set[str] = set()  # The copies whose gap is that of all workers.
         for path, family in self._families().items():
@@ -66,7 +66,7 @@ class WeightCopies:
                 self._undivided.add(path)
 
     def find(self, *, judge: bool = False) -> dict[str, Family]:
-        """Optimizers make and replace their tensors freely, so this looks anew. Each path is judged once."""
+        """Optimizers make and replace their tensors freely, so this checks anew. Each path is judged once."""
         families = self._families()
         for path in families.keys() - self._is_copy.keys() if judge else ():
             # At a high rate, schedule-free's copy is far from the weights after its first steps.
@@ -150,15 +150,16 @@ class WeightCopies:
 
     def _families(self) -> dict[str, Family]:
         """Families of single numbers are left out: a step count would pass for a copy of a scalar parameter."""
-        families, smallest = {}, min(2, max(self._sizes, default=1))
-        for path, family in find_families(self._optimizer, self._parameters).items():
-            family = {index: tensor for index, tensor in family.items() if self._sizes[index]}
-            if any(tensor.numel() >= smallest for tensor in family.values()) and not path.endswith(".step"):
-                families[path] = family
-        return families
+        if (found := self._search.find()) is not self._searched:
+            self._searched, self._chosen, smallest = found, {}, min(2, max(self._sizes, default=1))
+            for path, family in found.items():
+                family = {index: tensor for index, tensor in family.items() if self._sizes[index]}
+                if any(tensor.numel() >= smallest for tensor in family.values()) and not path.endswith(".step"):
+                    self._chosen[path] = family
+        return self._chosen
 
     def _is_watched(self, path: str) -> bool:
-        return len(self._steps_seen[path]) < _STEPS_WATCHED or path in self._maybe_anchors
+        return self._steps_seen[path] < _STEPS_WATCHED or path in self._maybe_anchors
 
     def _running(self, copies: Collection[str]) -> list[str]:
         return sorted(path for path in copies if self._is_running.get(path))
@@ -200,11 +201,8 @@ class WeightCopies:
         if copy_step > 0:
             self._maybe_anchors.pop(path, None)
             self._is_running[path] = self._is_running.get(path) or not all(torch.equal(c.to(p), p) for c, p in pairs)
-        steps = self._steps_seen[path]
-        steps += [(copy_step, own_step)] if own_step > 0 else []
-        if len(steps) == _STEPS_WATCHED and self._is_running.get(path) and sum(c - _FASTER * p for c, p in steps) > 0:
-            self.averaged_parameters += [parameter for _, parameter in pairs]
-        if len(steps) == _STEPS_FOR_AN_ANCHOR and path in self._maybe_anchors:
+        self._steps_seen[path] += own_step > 0
+        if self._steps_seen[path] == _STEPS_FOR_AN_ANCHOR and path in self._maybe_anchors:
             self._is_copy[path] = False
             for index, values in self._maybe_anchors.pop(path).items():
                 family.get(index, values).copy_(values)

@@ -1,0 +1,121 @@
+"""What one exchange with overlap asks of a device, counted on the tests' simulated one."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.gpu import models
+from benchmarks.processes import Workers
+from benchmarks.report import Report, table
+from lightning_hogwild.core.copies.dense import DenseCopies
+from lightning_hogwild.core.copies.inventory import find_tensors
+from lightning_hogwild.core.copies.layout import Layout, MergeSettings, arena_order
+from lightning_hogwild.core.copies.streams import done
+from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.merge.rule import Steps
+
+
+def _at_full_size(kind: type[nn.Module]) -> nn.Module:
+    return kind(SimpleNamespace(toy=False, cards=0))
+
+
+MODELS = {name: partial(_at_full_size, kind) for name, kind in models.MODELS.items()}
+
+
+@dataclass
+class Costs:
+    """Bytes are given as multiples of the parameters'. A `_foreach_` call counts as one kernel."""
+
+    kernels: int = 0
+    passes: float = 0  # The bytes that the kernels read and write.
+    transfers: int = 0
+    over_the_bus: float = 0
+    reads: int = 0  # Operations for which the host must wait.
+    largest_on_host: int = 0  # Elements in an operation there.
+    copies: float = 0  # The peak of the device's memory, beside the model's own.
+    announced_copies: float = 0
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class _Meter(TorchDispatchMode):
+    def __init__(self, unit: int, model: list[Tensor]) -> None:
+        super().__init__()
+        self.costs, self._unit = Costs(), unit
+        self._ignored = {tensor.untyped_storage().data_ptr() for tensor in model}
+        self._storages: dict[int, tuple[StorageWeakRef, int]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
+        touched = _tensors((args, {key: value for key, value in (kwargs or {}).items() if key != "out"}))
+        if not name.endswith("copy_"):  # A copy doesn't read its target.
+            touched += _tensors(args[0] if name.startswith("_foreach_") else result)
+        if not (op.is_view or "empty" in name):
+            self._count(op, [tensor for tensor in touched if not tensor.is_cpu], [t for t in touched if t.is_cpu])
+        for storage in (tensor.untyped_storage() for tensor in touched if not tensor.is_cpu):
+            if storage.data_ptr() not in self._ignored:
+                self._storages[storage.data_ptr()] = StorageWeakRef(storage), storage.nbytes()
+        self._storages = {key: entry for key, entry in self._storages.items() if not entry[0].expired()}
+        self.costs.copies = max(self.costs.copies, sum(size for _, size in self._storages.values()) / self._unit)
+        return result
+
+    def _count(self, op: Any, on_device: list[Tensor], on_host: list[Tensor]) -> None:
+        costs, size = self.costs, sum(tensor.nbytes for tensor in on_device) / self._unit
+        if not on_device:
+            costs.largest_on_host = max([costs.largest_on_host, *(tensor.numel() for tensor in on_host)])
+        elif any(tensor.dim() for tensor in on_host):
+            costs.transfers += 1
+            costs.over_the_bus += size
+        else:
+            costs.kernels += 1
+            costs.passes += size
+            costs.reads += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
+
+
+def count_exchange(build: Callable[[], nn.Module]) -> Costs:
+    """Call it in a child process, which keeps the device. Every eighth exchange takes one more pass than this."""
+    from tests.simulated_streams import Streams
+
+    model = build()
+    Streams("early", "early")
+    refs = dict(sorted(find_tensors(model.to("sim:0")).items(), key=lambda item: arena_order(item[1])))
+    arena = Arena({name: TensorSpec.of(ref.tensor) for name, ref in refs.items()}, 0, lambda item: [item])
+    parameters = list(model.parameters())
+    layout = Layout([refs[name] for name in arena.specs], set(map(id, parameters)), arena, MergeSettings("auto", 4, 1))
+    unit = sum(parameter.nbytes for parameter in parameters)
+    team = SimpleNamespace(node=SimpleNamespace(rank=0, size=1))
+    with _Meter(unit, [ref.tensor for ref in refs.values()]) as meter:
+        copies = DenseCopies(layout, arena.locks, team, None, pinned=True)
+        copies._transfer.streams.submit = lambda job: done(job())  # The meter doesn't see other threads.
+        copies.pull()
+        for _ in range(2):
+            meter.costs = Costs(announced_copies=layout.most_bytes() / unit)
+            copies.start(Steps(1, 3), lambda _: None)
+            copies.finish()
+    return meter.costs
+
+
+def device(report: Report, args: argparse.Namespace) -> None:
+    rows = []
+    for name, build in MODELS.items():
+        with Workers(lambda _, build=build: count_exchange(build), 1) as workers:
+            (costs,) = workers.results()
+        report.add({"suite": "device", "model": name}, **asdict(costs))
+        sizes = (f"{size:.2f}" for size in (costs.passes, costs.over_the_bus, costs.copies))
+        rows.append([name, costs.kernels, costs.transfers, *sizes])
+    table(
+        "One exchange on the simulated device. Sizes are multiples of the parameters' bytes",
+        ["shape", "kernels", "copies over the bus", "read and written by kernels", "over the bus", "memory"],
+        rows,
+    )
