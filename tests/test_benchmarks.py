@@ -195,8 +195,10 @@ def test_the_gpu_benchmark_runs_at_toy_size_without_a_gpu(tmp_path):
 def test_the_gpu_benchmark_fails_when_updates_are_lost(tmp_path):
     before = """
 from benchmarks.gpu import __main__, checks
-from lightning_hogwild.core.merge.mergers import Merger
-checks.PRECISIONS, __main__._time, Merger.write = (), print, lambda *_: None
+from lightning_hogwild.core.copies.stepped import LateCopy, PromptCopy
+checks.PRECISIONS, __main__._time = (), print
+PromptCopy.merge = lambda copy, fragment, shared: shared
+LateCopy.merge = lambda copy, fragment, shared: copy.span.local.blocks[fragment.rows].copy_(shared)
 """
     process = gpu_benchmark(tmp_path, before)
     assert process.returncode == 1

@@ -8,16 +8,20 @@ import warnings
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks import contenders
+from benchmarks.stale import stale_quality
+from benchmarks.workloads import Classifier, Workload
 from examples import datasets
 from examples.demo import ConvNet
-from lightning_hogwild.core.copies import staleness
+from lightning_hogwild import Hogwild
 from lightning_hogwild.core.copies.dense import DenseCopies
-from tests.processes import FORK, run_forked
+from tests.processes import FORK, free_port, run_forked
 from tests.simulated_device import SimulatedAccelerator
 from tests.simulated_streams import Streams
 from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, wait_for
@@ -245,7 +249,7 @@ def test_a_jump_of_a_frozen_target_counts_once_though_the_optimizer_lists_it(kin
     assert on_device(kind, run)[0].weights["target"].tolist() == pytest.approx([1] * 5)
 
 
-@devices("cpu", "cpu with overlap", "cuda")
+@devices("cpu", "cpu with overlap", "late", "cuda")
 def test_buffers_of_types_without_arithmetic_are_shared(kind):
     class Marking(Tallying):
         def before_step(self, batch, batch_idx):
@@ -254,12 +258,14 @@ def test_buffers_of_types_without_arithmetic_are_shared(kind):
 
     def run(settings, options):
         module = Marking()
-        for number, dtype in enumerate([torch.float8_e4m3fn, torch.uint16]):
-            module.register_buffer(f"marks{number}", torch.zeros(3).to(dtype))
+        for number, dtype in enumerate(dtypes):
+            module.register_buffer(f"marks{number}", torch.ones(3).to(dtype))
         weights = fit(module, indices(8), strategy=hogwild(**options), **settings)[0].weights
-        return [weights[f"marks{number}"].float().tolist() for number in range(2)]
+        return [weights[f"marks{number}"].float().tolist() for number in range(len(dtypes))]
 
-    assert on_device(kind, run) == [[2, 2, 0]] * 2
+    names = ("float8_e4m3fn", "uint16", "uint32", "uint64", "float8_e8m0fnu")
+    dtypes = [getattr(torch, name) for name in names if hasattr(torch, name)]
+    assert on_device(kind, run) == [[2, 2, 1]] * len(dtypes)
 
 
 @devices("late", "cuda")
@@ -281,25 +287,53 @@ def test_nan_on_a_device_is_named_and_the_rescue_file_is_finite(kind, tmp_path):
 
 
 @pytest.mark.simulated
-def test_exchanges_that_cannot_keep_up_with_the_steps_bring_a_warning(monkeypatch):
+@pytest.mark.parametrize(("asked", "period"), [(3, 3), (1000, 4)], ids=["slow", "too slow"])
+def test_slow_exchanges_bring_an_early_warning_and_a_worker_waits_for_one_that_is_too_old(asked, period, monkeypatch):
     class Noting(OwnRows):
         def on_train_start(self):
-            warnings.showwarning = lambda message, *_: self.notes.append(str(message))
+            warnings.showwarning = lambda message, *_: self.notes.append((self.global_step, str(message)))
 
         def training_step(self, batch, batch_idx):
             return -self.dense[self.global_rank].sum()
 
     def run(settings, options):
         Streams("early", "early")
-        return fit(Noting(), indices(80), strategy=hogwild(sync_every=1, merge="sum"), **settings)
+        return fit(Noting(), indices(80), strategy=hogwild(sync_every=1), **settings)
 
-    turns = itertools.count()
-    monkeypatch.setattr(staleness, "_EXCHANGES_BEFORE_WARNING", 10)
-    monkeypatch.setattr(DenseCopies, "is_ready", lambda copies, optimized: next(turns) % 3 == 2)
+    turns = itertools.count(1)
+    monkeypatch.setattr(DenseCopies, "is_ready", lambda copies, optimized: next(turns) % asked == 0)
     first, _ = on_device("inline", run)
-    (warning,) = first.notes
-    assert "exchanges only every 2.8 steps" in warning
+    ((step, warning),) = first.notes
+    assert step <= 1 + 3 * period
+    assert f"exchanges only every {period} steps" in warning
     assert (first.weights["dense"] == 40).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_mlp_learns_though_each_correction_comes_three_steps_late(seed):
+    def build():
+        return Classifier(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+    def run():
+        train, test = datasets.load("digits")
+        four_epochs = TensorDataset(*(torch.cat([part] * 4) for part in train.tensors))
+        workload = Workload(build, four_epochs, test, 16, "momentum", 0.1)
+        return stale_quality(workload, contenders.hogwild(2, overlap=True, sync_every=3), seed)
+
+    assert run_forked(run)[0] > 95
+
+
+@pytest.mark.simulated
+def test_a_plain_loop_makes_its_models_device_the_current_one():
+    def work(rank):
+        Streams()
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        model = nn.Linear(2, 2).to(f"sim:{rank + 1}")
+        with Hogwild(model, torch.optim.SGD(model.parameters())):
+            return torch.sim.current_device()
+
+    port = free_port()
+    assert run_forked(lambda: work(0), lambda: work(1)) == [1, 2]
 
 
 def digits_accuracy(settings, options):

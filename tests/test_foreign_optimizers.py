@@ -6,7 +6,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_hogwild.core.optim.search import find_families
+from lightning_hogwild.core.optim.search import Families
 from tests.support import Counting, NotingWarnings, assert_level, error_of_fit, fit, hogwild, indices
 
 
@@ -290,7 +290,7 @@ def test_tensors_are_matched_to_their_parameters_in_wrapped_optimizers_and_in_gr
     wrapper.inner.state[b]["slow"] = b.detach().flatten().clone()
     for group in wrapper.param_groups:
         group["masters"] = [group["params"][0].detach().clone()]
-    families = find_families(wrapper, [a, b])
+    families = Families(wrapper, [a, b]).find()
     assert {path: {index: t.mean().item() for index, t in family.items()} for path, family in families.items()} == {
         ".param_groups.0.masters": {0: 1},
         ".param_groups.1.masters": {1: 2},
@@ -319,3 +319,24 @@ def test_schedule_frees_copy_is_followed_though_a_high_rate_takes_it_far_from_th
             self.notes.append(self.trainer.optimizers[0].state[self.table.weight]["z"].mean().item())
 
     assert fit(Noting(ScheduleFree, 4), indices(40), strategy=hogwild(merge="sum"))[0].notes == [pytest.approx(40)]
+
+
+def test_an_optimizer_is_searched_again_only_when_it_has_another_tensor():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.SGD([weight])
+    state, search = optimizer.state[weight], Families(optimizer, [weight])
+    state.update(step=0, z=None)
+    assert search.find() == {}
+    changes = [
+        lambda: state.update(z=torch.ones(3)),
+        lambda: state.update(z=torch.full((3,), 2.0)),
+        lambda: setattr(state["z"], "data", torch.full((3,), 3.0)),
+        lambda: optimizer.state.update({weight: {"step": 0, "z": torch.full((3,), 4.0)}}),
+    ]
+    for value, change in enumerate(changes, 1):
+        change()
+        found = search.find()
+        assert found[".state.z"][0].tolist() == [value] * 3
+        optimizer.state[weight]["step"] += 1
+        optimizer.param_groups[0]["lr"] /= 2
+        assert search.find() is found

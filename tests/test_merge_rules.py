@@ -40,8 +40,7 @@ def test_a_step_is_lengthened_to_a_fiftieth_of_the_weights_and_at_most_by_the_wo
 def test_the_shared_model_and_the_copy_follow_the_equation(overlap):
     """Steps of 0.008 on weights of about 1 have k = 2.5."""
     turns = Turns(torch.full((256,), 0.99), 4, overlap=overlap)
-    turns.train(3, lambda worker, local: local.add_(1e-6))  # Every element is contested now.
-    for worker in range(4):
+    for worker in [0, 1, 2, 3] * 2:  # Makes every element contested.
         turns.locals[worker].add_(1e-6)
         turns.exchange(worker)
     turns.locals[0].add_(0.008)
@@ -146,7 +145,7 @@ def descend(merge, workers, rate, overlap=False):
 @OVERLAP
 def test_auto_survives_a_rate_at_which_sum_diverges(overlap):
     assert descend("sum", 16, 0.2, overlap) > 1
-    assert descend("auto", 16, 0.2, overlap) < 5 * descend("sum", 1, 0.2)
+    assert descend("auto", 16, 0.2, overlap) < 1e-3  # It starts at 0.2.
 
 
 def test_auto_keeps_the_progress_that_mean_throws_away():
@@ -208,7 +207,6 @@ def test_a_change_that_met_a_busy_lock_is_still_weighed_against_what_it_missed(t
     turns.exchange(0)
     with turns.arena.locks.holding(turns.shared):
         turns.exchange(1)
-    turns.workers[0].taken += 1
     turns.exchange(1, final=True)
     torch.testing.assert_close(turns.shared, torch.full((300,), float(result)))
 

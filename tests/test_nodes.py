@@ -174,9 +174,11 @@ trainer("hogwild", num_nodes=2, enable_checkpointing=True, callbacks=callbacks).
 
 
 class TestTheRuleBetweenNodes:
-    def rounds(self, changes, count=1, meanwhile=0.0):
-        models = [torch.zeros(2, 3) for _ in changes]
+    def rounds(self, changes, count=1, meanwhile=0.0, start=0.0):
+        models = [torch.full((2, 3), start) for _ in changes]
         nodes = [ParameterRounds({"w": model}, {}, "auto", len(models), extra=0) for model in models]
+        for node in nodes:
+            node.reset()
         for _ in range(count):
             for model, change, node in zip(models, changes, nodes, strict=True):
                 model += change
@@ -188,11 +190,11 @@ class TestTheRuleBetweenNodes:
                 node.apply(steps=len(nodes), workers=len(nodes))
         return models
 
-    def test_a_steady_change_on_all_nodes_adds_up(self):
-        assert self.rounds([torch.ones(2, 3)] * 3, count=200)[0].min() > 0.97 * 600
+    def test_a_small_change_on_all_nodes_adds_up(self):
+        assert (self.rounds([torch.ones(2, 3)] * 3, count=200, start=1000.0)[0] == 1600).all()
 
-    def test_a_sudden_change_on_all_nodes_is_held_back(self):
-        assert 1 < self.rounds([torch.ones(2, 3)] * 4)[0].max() < 1.5
+    def test_a_large_change_on_all_nodes_counts_once(self):
+        assert (self.rounds([torch.ones(2, 3)] * 4)[0] == 1).all()
 
     def test_progress_during_a_round_is_kept(self):
         first, second = self.rounds([torch.eye(2)[:, :1], torch.eye(2)[:, 1:]], meanwhile=5.0)

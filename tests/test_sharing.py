@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
-from lightning_hogwild.core.copies.local_copy import LocalCopy
+from lightning_hogwild.core.copies.mixed import MixedCopy
 from tests.processes import FORK, run_forked
 from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, trainer, turns
 
@@ -310,13 +310,13 @@ def test_a_large_frozen_parameter_is_seldom_exchanged_and_still_loses_no_edit(mo
         def on_train_end(self):
             self.notes = merges
 
-    def counting(copy, take_snapshot=LocalCopy.take_snapshot, **options):
+    def counting(copy, steps, begin=MixedCopy.begin):
         merges.append(None)
-        take_snapshot(copy, **options)
+        return begin(copy, steps)
 
     merges, module = [], Frozen(200)
     module.backbone = nn.Parameter(torch.zeros(512, 512), requires_grad=False)
-    monkeypatch.setattr(LocalCopy, "take_snapshot", counting)
+    monkeypatch.setattr(MixedCopy, "begin", counting)
     first, second = fit(module, indices(200), strategy=hogwild(local_copy=True, sync_every=1))
     assert first.weights["backbone"].sum() == 512
     assert 0 < len(second.notes) < 12

@@ -112,7 +112,7 @@ def test_a_device_that_has_run_out_of_work_does_not_wait_for_a_slow_exchange():
     def run():
         Streams("early", "late")
         worker, go = lone_worker(arena_of(weight=torch.zeros(ELEMENTS))), threading.Event()
-        worker.merged = lambda: go.wait(30)
+        worker.merged = lambda is_whole: go.wait(30)
         worker.exchange()
         ready = worker.copies.is_ready(optimized=True)
         go.set()
@@ -139,6 +139,22 @@ def test_a_busy_fragment_keeps_its_change_while_the_others_go_on(streams, overla
         return set(shared.tolist() + worker.store["weight"].tolist())
 
     assert run_forked(run) == [{STEPS}]
+
+
+@pytest.mark.parametrize("streams", [False, True], ids=["inline", "streams"])
+def test_a_device_without_overlap_tries_a_busy_fragment_again(streams):
+    """Another device holds a lock for far longer than a CPU does. Giving up at once would skip many exchanges."""
+
+    def run():
+        Streams() if streams else simulated_device.install()
+        arena = arena_of(weight=torch.zeros(10))
+        worker, try_lock, tries = lone_worker(arena, overlap=False), arena.locks.try_lock, itertools.count()
+        arena.locks.try_lock = lambda part: next(tries) > 0 and try_lock(part)
+        worker.store["weight"].data.add_(1)
+        worker.exchange()
+        return arena.shared("weight").tolist()
+
+    assert run_forked(run) == [[1] * 10]
 
 
 @pytest.mark.parametrize("merge", ["auto", "sum"])

@@ -20,7 +20,7 @@ from lightning_hogwild.core.memory.locks import Locks
 from lightning_hogwild.core.merge.rule import Steps
 from lightning_hogwild.core.workers.team import Team
 
-_RETRY_IN_BACKGROUND = 0.02  # Seconds. A worker that is stuck with one lock must not hold up the other fragments.
+_NO_STEPS = Steps(0, 0)
 
 
 class DenseCopies:
@@ -37,6 +37,7 @@ class DenseCopies:
             self.overlaps = self._transfer.streams.in_background if overlap is None else overlap
             self._copies = layout.build(late=self.overlaps)
         self._job: Future[list[LocalCopy]] | None = None
+        self._unsent = _NO_STEPS  # Those of the last exchanges, if a busy lock kept part of their change back.
 
     def keep_until_meeting(self) -> None:
         self._copies = list(map(MixedCopy.kept, self._copies))
@@ -47,19 +48,21 @@ class DenseCopies:
 
     def start(self, steps: Steps, merged: Callable[[bool], None], *, kept: bool = False) -> None:
         """Exchanges the change of these ``steps``. It then tells ``merged`` whether all of it has arrived."""
+        steps = Steps(steps.own + self._unsent.own, steps.others + self._unsent.others, steps.final)
         late, transfer, streams = self.overlaps and not steps.final, self._transfer, self._transfer.streams
         copies = [copy for copy in self._copies if copy.is_kept == kept and (steps.final or copy.is_due())]
         measured = {copy: amount for copy in copies if (amount := copy.begin(steps)) is not None}
         amounts, snapshot_taken = transfer.send_to_host(list(measured.values())), streams.mark()
-        seconds = _RETRY_IN_BACKGROUND if late and streams.in_background else 0
-        should_retry = self._team.keep_waiting_for_lock if steps.final else lambda waited: waited < seconds
+        should_retry = self._team.keep_waiting_for_lock if steps.final else lambda waited: waited < transfer.patience
 
         def merge() -> list[LocalCopy]:
             snapshot_taken.synchronize()  # The host waits, not a side stream, so that no lock is held during a step.
             for copy, amount in zip(measured, amounts, strict=True):
                 copy.check(amount.item())  # Before any write, so that a bad update keeps the buffers out too.
             busy = transfer.run(self._in_order(copies), should_retry)
-            merged(all(copy.is_buffer for copy, _ in busy))
+            is_whole = all(copy.is_buffer for copy, _ in busy)
+            self._unsent = _NO_STEPS if is_whole else steps
+            merged(is_whole)
             return copies
 
         self._job = streams.submit(merge) if late else done(merge())
@@ -80,6 +83,7 @@ class DenseCopies:
     def pull(self, *, with_kept: bool = True) -> None:
         """Takes the shared model's values, dropping any change since the last exchange."""
         self._abandon()
+        self._unsent = _NO_STEPS
         for copy in self._copies:
             if with_kept or not copy.is_kept:
                 copy.pull()

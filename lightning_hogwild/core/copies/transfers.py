@@ -24,6 +24,8 @@ _PAUSE = 2e-4
 
 
 class Transfer(ABC):
+    patience = 0.0  # Seconds for which an exchange in a step tries a busy fragment again.
+
     def __init__(self, locks: Locks, streams: Streams) -> None:
         self._locks, self.streams = locks, streams
 
@@ -88,6 +90,8 @@ class DeviceTransfer(Transfer):
     It copies straight from a ``pinned`` shared model. Otherwise the host passes each fragment through its stream's
     pinned buffer, and where there are none, or no streams, all copies block.
     """
+
+    patience = 0.02  # Another device holds a lock for milliseconds. A worker that is stuck must not hold this one up.
 
     def __init__(self, locks: Locks, device: torch.device, spans: int, fragment_bytes: int, *, pinned: bool) -> None:
         self._fetched = [torch.empty(fragment_bytes, dtype=torch.uint8, device=device) for _ in range(SIDES)]
