@@ -18,7 +18,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from benchmarks import speed, survival, workloads
+from benchmarks import quality, speed, survival, workloads
 from benchmarks.contenders import Contender
 from benchmarks.measure import measure
 from benchmarks.processes import RunError
@@ -128,6 +128,19 @@ def test_the_survival_benchmark_kills_a_worker_and_times_the_others(images_folde
     run_forked(lambda: survival.main(list(map(str, arguments))))
     records = json.loads((tmp_path / "survival-quick.json").read_text())["records"]
     assert [record["stall"] > 0 for record in records if record.get("balance") is False] == [False, True]
+
+
+def test_the_yardstick_gives_ddp_the_best_of_three_rates_and_repeats(tmp_path):
+    def scores(*flags):
+        run_forked(lambda: quality.main(["--quick", "--output", str(tmp_path), *flags]))
+        records = json.loads((tmp_path / "quality-quick.json").read_text())["records"]
+        return {(record["contender"], record["seed"]): record["score"] for record in records}
+
+    first = scores("--seeds", "2")
+    ddp = {name: loss for (name, seed), loss in first.items() if name.startswith("DDP") and seed == 0}
+    assert len(ddp) == 3
+    assert {name for name, seed in first if seed == 1} == {"one device", "Hogwild", min(ddp, key=ddp.get)}
+    assert scores("--seeds", "2", "--reuse", str(tmp_path / "quality-quick.json")) == first
 
 
 @pytest.mark.parametrize(("target", "seconds"), [(5, 0), (30, 0.5), (60, 2.5), (90, None)])

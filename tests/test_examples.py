@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import random
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from examples import actor_critic, fabric_loop, gan, torchrun_launch
+from examples import actor_critic, fabric_loop, gan, language_model, torchrun_launch
 from tests.processes import free_port, run_forked
 
 
@@ -70,3 +71,10 @@ def test_torchrun_starts_the_workers(example, result):
 def test_the_torchrun_example_says_how_to_start_it():
     with pytest.raises(SystemExit, match="Start it with `torchrun --nproc-per-node 2"):
         torchrun_launch.main([])
+
+
+def test_the_language_model_learns_with_four_workers(tmp_path, capfd):
+    words = random.Random(0).choices(["north", "south", "east", "west"], k=30_000)
+    (tmp_path / "data.noun").write_text("\n".join(f"0 | {' '.join(words[n : n + 10])}" for n in range(0, 30_000, 10)))
+    run_forked(lambda: language_model.main(["--strategy", "hogwild_fork", "--data-dir", str(tmp_path)]), timeout=150)
+    assert figure(r"held-out loss: ([\d.]+)", capfd.readouterr().out) < 0.5  # The choice of word leaves about 0.3.

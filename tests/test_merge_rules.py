@@ -167,15 +167,47 @@ def test_a_small_steady_step_adds_up_among_blocks_that_are_noisy(overlap):
 
 
 @OVERLAP
-def test_a_worker_does_not_go_ahead_in_a_block_of_its_own(overlap):
-    turns, seen = Turns(torch.ones(2, 256), 2, overlap=overlap), []
+@pytest.mark.parametrize("width", [16, 256])
+def test_a_worker_does_not_go_ahead_in_rows_of_its_own(width, overlap):
+    turns, seen = Turns(torch.ones(2, width), 2, overlap=overlap), []
 
     def step(worker, local):
         seen.append(local[worker].max().item())
         local[worker] += 2**-10
 
-    turns.train(6, step)
-    assert seen == [1 + turn // 2 * 2**-10 for turn in range(12)]
+    turns.train(20, step)
+    assert seen == [1 + turn // 2 * 2**-10 for turn in range(40)]
+
+
+@OVERLAP
+def test_an_element_that_another_worker_touched_once_soon_arrives_whole_again(overlap):
+    turns = Turns(torch.ones(256), 4, overlap=overlap)
+    turns.locals[1].add_(1e-4)
+    shared = []
+    for _ in range(30):
+        turns.locals[0].add_(0.01)
+        for worker in range(4):
+            turns.exchange(worker)
+        shared.append(turns.shared[0].item())
+    assert shared[-1] - shared[-11] == pytest.approx(0.1, abs=1e-5)
+
+
+@OVERLAP
+def test_a_change_that_met_a_busy_lock_arrives_whole_though_it_dwarfs_the_weights(overlap):
+    turns = Turns(torch.full((256,), 1e-3), 4, overlap=overlap)
+    turns.locals[0].add_(0.1)
+    with turns.arena.locks.holding(turns.shared):
+        turns.exchange(0)
+    turns.locals[0].sub_(0.09)
+    torch.testing.assert_close(turns.train(1, lambda *_: None), torch.full((256,), 0.011))
+
+
+@OVERLAP
+def test_a_moving_average_of_a_held_infinity_does_not_make_the_shared_one_nan(overlap):
+    start = torch.tensor([0, -torch.inf])
+    result = Turns(start, 2, trained=False, overlap=overlap).train(2, lambda _, local: local.lerp_(start + 1, 0.1))
+    assert result[0] > 0
+    assert result[1] == -torch.inf
 
 
 @OVERLAP

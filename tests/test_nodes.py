@@ -174,11 +174,11 @@ trainer("hogwild", num_nodes=2, enable_checkpointing=True, callbacks=callbacks).
 
 
 class TestTheRuleBetweenNodes:
-    def rounds(self, changes, count=1, meanwhile=0.0, start=0.0):
+    def rounds(self, changes, count=1, meanwhile=0.0, start=0.0, stepped="w"):
         models = [torch.full((2, 3), start) for _ in changes]
         nodes = [ParameterRounds({"w": model}, {}, "auto", len(models), extra=0) for model in models]
         for node in nodes:
-            node.reset()
+            node.reset(set(stepped))
         for _ in range(count):
             for model, change, node in zip(models, changes, nodes, strict=True):
                 model += change
@@ -195,6 +195,9 @@ class TestTheRuleBetweenNodes:
 
     def test_a_large_change_on_all_nodes_counts_once(self):
         assert (self.rounds([torch.ones(2, 3)] * 4)[0] == 1).all()
+
+    def test_a_small_jump_of_a_parameter_without_an_optimizer_counts_once(self):
+        assert (self.rounds([torch.ones(2, 3)] * 4, start=1000.0, stepped="")[0] == 1001).all()
 
     def test_progress_during_a_round_is_kept(self):
         first, second = self.rounds([torch.eye(2)[:, :1], torch.eye(2)[:, 1:]], meanwhile=5.0)

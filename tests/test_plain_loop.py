@@ -130,6 +130,40 @@ def test_a_step_of_one_optimizer_leaves_the_others_parameters_alone(overlap):
     assert run_ranks(work)[1] == ([[3, 3], [0, 0]], [3, 3], [3, 3])
 
 
+def test_an_optimizer_that_starts_late_is_weighed_by_all_workers_steps():
+    """Large steps that both workers take are averaged, so each pair of them moves the weights by 1."""
+
+    def train(rank):
+        early, late = Rows(), Rows()
+        with Hogwild(nn.ModuleList([early, late]), early.optimizer, late.optimizer, overlap=True) as run:
+            for step in range(44):
+                assert turns[rank].acquire(timeout=30)
+                for rows in (early, late)[: 1 + (step >= 40)]:
+                    rows.update(0)
+                    run.step()
+                turns[1 - rank].release()
+        return late.counts[0]
+
+    turns = FORK.Semaphore(1), FORK.Semaphore(0)
+    assert run_ranks(train, 2) == pytest.approx([4.5] * 2, abs=0.5)  # The very first arrives whole.
+
+
+def test_a_large_step_on_a_sparse_row_is_averaged_over_the_workers_that_wrote_that_row():
+    def train(rank):
+        table = nn.Embedding(2, 4, sparse=True, _weight=torch.zeros(2, 4))
+        optimizer = torch.optim.SGD(table.parameters(), lr=1)
+        with Hogwild(table, optimizer, local_copy=True, sync_every=1) as run:
+            assert turns[rank].acquire(timeout=30)
+            table(torch.tensor([0] if rank == 1 else [0, 1])).neg().sum().backward()
+            optimizer.step()
+            run.step()
+            turns[(rank + 1) % 3].release()
+        return table.weight[:, 0].tolist()
+
+    turns = [FORK.Semaphore(rank == 0) for rank in range(3)]
+    assert run_ranks(train, 3)[0] == pytest.approx([1 + 1 / 2 + 1 / 3, 1 + 1 / 2])
+
+
 def test_a_worker_that_only_acts_gets_the_others_updates():
     def work(rank):
         model = Rows()

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,7 @@ from benchmarks.report import Report, table
 from lightning_hogwild.core.copies.dense import DenseCopies
 from lightning_hogwild.core.copies.inventory import find_tensors
 from lightning_hogwild.core.copies.layout import Layout, MergeSettings, arena_order
+from lightning_hogwild.core.copies.stepped import _EXCHANGES_PER_SURVEY
 from lightning_hogwild.core.copies.streams import done
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.merge.rule import Steps
@@ -35,7 +36,7 @@ MODELS = {name: partial(_at_full_size, kind) for name, kind in models.MODELS.ite
 class Costs:
     """Bytes are given as multiples of the parameters'. A `_foreach_` call counts as one kernel."""
 
-    kernels: int = 0
+    kernels: float = 0
     passes: float = 0  # The bytes that the kernels read and write.
     transfers: int = 0
     over_the_bus: float = 0
@@ -84,7 +85,7 @@ class _Meter(TorchDispatchMode):
 
 
 def count_exchange(build: Callable[[], nn.Module]) -> Costs:
-    """Call it in a child process, which keeps the device. Every eighth exchange takes one more pass than this."""
+    """The mean over exchanges, of which every eighth does more. Call it in a child process, which keeps the device."""
     from tests.simulated_streams import Streams
 
     model = build()
@@ -99,11 +100,20 @@ def count_exchange(build: Callable[[], nn.Module]) -> Costs:
         copies = DenseCopies(layout, arena.locks, team, None, pinned=True)
         copies._transfer.streams.submit = lambda job: done(job())  # The meter doesn't see other threads.
         copies.pull()
+        counted = []
         for _ in range(2):
             meter.costs = Costs(announced_copies=layout.most_bytes() / unit)
             copies.start(Steps(1, 3), lambda _: None)
             copies.finish()
-    return meter.costs
+            counted.append(meter.costs)
+            for copy in copies.parameters:
+                copy._exchanges = _EXCHANGES_PER_SURVEY
+    survey, usual = counted
+    return replace(
+        survey,
+        kernels=usual.kernels + (survey.kernels - usual.kernels) / _EXCHANGES_PER_SURVEY,
+        passes=usual.passes + (survey.passes - usual.passes) / _EXCHANGES_PER_SURVEY,
+    )
 
 
 def device(report: Report, args: argparse.Namespace) -> None:
@@ -113,7 +123,7 @@ def device(report: Report, args: argparse.Namespace) -> None:
             (costs,) = workers.results()
         report.add({"suite": "device", "model": name}, **asdict(costs))
         sizes = (f"{size:.2f}" for size in (costs.passes, costs.over_the_bus, costs.copies))
-        rows.append([name, costs.kernels, costs.transfers, *sizes])
+        rows.append([name, round(costs.kernels), costs.transfers, *sizes])
     table(
         "One exchange on the simulated device. Sizes are multiples of the parameters' bytes",
         ["shape", "kernels", "copies over the bus", "read and written by kernels", "over the bus", "memory"],

@@ -16,7 +16,7 @@ from lightning_hogwild.core.nodes.link import Link
 from lightning_hogwild.core.nodes.mirror import Mirror, StoreTickets
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrite
 from lightning_hogwild.core.optim.state import SharedOptimizerState
-from lightning_hogwild.core.options import Options
+from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.workers.deaths import Deaths
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
 from lightning_hogwild.core.workers.lead import LeadLimit
@@ -59,7 +59,7 @@ class Session:
     ) -> None:
         """``before_exit`` runs if a fault forces this process to exit without unwinding."""
         self._options, self._device = options, device
-        if device.type != "cpu":  # Or leaving a side stream would go back to the first card, and make a context there.
+        if has_streams(device):  # Or leaving a side stream would go back to the first card, and make a context there.
             torch.get_device_module(device).set_device(device)
         self.team = team = Team(node_rank, timeout, options.min_workers)
         self._devices = team.gather(str(device))
@@ -118,7 +118,7 @@ class Session:
         self._foreign.start(optimizers, model.module)
         model.start(optimizers, may_overwrite(optimizers, model.module))
         self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), model.refs, model.aliased_names)
-        self._link.start(model.arena, model.refs, model.exchanger.dirty_rows)
+        self._link.start(model.arena, model.refs, model.exchanger.dirty_rows, model.stepped_names)
         self.team.barrier()  # A fast worker must not train while another still reads the shared model.
         if first:  # The parameters have moved, and the heap would keep their old memory for good.
             return_free_memory()
@@ -254,7 +254,7 @@ class Session:
                 self._optimizer_state.release()
 
     def close(self) -> None:
-        """Undoes all that the session has changed in this process."""
+        """Undoes what the session has changed in this process, but for the current device."""
         self._undo.close()
         if self.failed and dist.is_initialized():  # Frees the workers that wait for this one in a collective.
             dist.destroy_process_group()

@@ -1,8 +1,8 @@
 """The exchange of all dense tensors on one device.
 
-The training stream takes a snapshot after a step. Then, for each fragment, a side stream locks that part of the shared
-model, fetches it, merges, writes it back and unlocks. The result corrects the tensors: at once, or with overlap when
-the next exchange begins.
+The training thread takes a snapshot after a step. A transfer then merges it into the shared model, fragment by
+fragment, which on a GPU runs in the background. The result corrects the tensors: at once, or with overlap when the
+next exchange begins.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class DenseCopies:
         self._unsent = _NO_STEPS  # Those of the last exchanges, if a busy lock kept part of their change back.
 
     def keep_until_meeting(self) -> None:
-        self._copies = list(map(MixedCopy.kept, self._copies))
+        self._copies = list(map(MixedCopy.keep_private, self._copies))
 
     @property
     def parameters(self) -> list[LocalCopy]:

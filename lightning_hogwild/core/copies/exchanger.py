@@ -1,6 +1,5 @@
 """Decides when a worker exchanges its local copies, and how: a sparse table by rows, and all else in flat spans."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -52,6 +51,10 @@ class Exchanger:
         """The optimizer steps that this worker has taken."""
         return self._common.steps
 
+    def is_stepped(self, parameter: torch.Tensor) -> bool:
+        """Before the optimizers exist, it assumes the usual ones, so that the arrays are seldom made twice."""
+        return id(parameter) in self._trained if self._trained else parameter.requires_grad
+
     @property
     def _dense(self) -> list[DenseCopies]:
         return [copies for lane in self._lanes for copies in lane.dense]
@@ -87,9 +90,8 @@ class Exchanger:
         tables = {ref.name: ref for ref in used if by_rows(ref, owners.get(id(ref.tensor)))}
         self._tie_tables(list(tables.values()), arena)
         dense = [ref for ref in used if ref.name not in tables]
-        # Before the optimizers exist, assume the usual ones, so that the arrays are seldom made twice.
         self._trained = {*owners, *written}
-        self._tie_dense(dense, self._trained or {id(ref.tensor) for ref in dense if ref.tensor.requires_grad})
+        self._tie_dense(dense, {id(ref.tensor) for ref in dense if self.is_stepped(ref.tensor)})
         self._copies_parameters = any(ref.is_trainable for ref in used)
         self._has_untrained = not all(ref.tensor.requires_grad for ref in used)
         self._warn_of_long_period(dense)
@@ -131,7 +133,8 @@ class Exchanger:
             if lane.is_in_flight:
                 if not all(copies.is_ready(optimized=optimized) for copies in lane.dense):
                     is_overdue = optimized and lane.is_due
-                    if not is_overdue or self.staleness.may_train_on(lane.steps - lane.steps_merged):
+                    self.staleness.overdue += is_overdue
+                    if not (is_overdue and self.staleness.is_too_old(lane.steps - lane.steps_merged)):
                         continue
                 self._finish([lane])
                 ended = True
@@ -178,7 +181,7 @@ class Exchanger:
             lane.is_in_flight = lane.has_exchanged = False
             for copies in lane.dense:
                 copies.pull(with_kept=not training)
-            lane.others_steps_seen = self._team.others_steps()
+            lane.total_steps_seen, lane.others_steps_seen = self.steps, self._team.others_steps()
         for table in self._tables.values():
             table.pull()
 
@@ -296,16 +299,17 @@ class Exchanger:
     def _count_steps(self, lane: Lane, *, final: bool) -> Steps:
         team, own, seen = self._team, lane.steps - lane.steps_merged, self._team.others_steps()
         # Other workers publish only their total steps, so scale by this lane's share.
-        others = math.ceil((seen - lane.others_steps_seen) * (lane.steps / self.steps if self.steps else 1))
+        others = (seen - lane.others_steps_seen) * max(own, 1) / max(self.steps - lane.total_steps_seen, 1)
         if lane is self._common:
             team.stats.updates += own
             # With overlap, the steps miss the others' steps of the last period too.
             late = any(copies.overlaps for copies in lane.dense)
-            team.stats.missed += others * (own * (1 + late) if self._copies_parameters else min(own, 1))
+            team.stats.missed += round(others) * (own * (1 + late) if self._copies_parameters else min(own, 1))
         if not lane.has_exchanged:  # The others' first steps are under way, and none may have been counted yet.
             others = max(others, max(own, 1) * (team.size - 1))
-        lane.steps_merged, lane.others_steps_seen, lane.has_exchanged = lane.steps, seen, True
-        # The link weighs this machine against the others.
+        lane.steps_merged, lane.has_exchanged = lane.steps, True
+        lane.total_steps_seen, lane.others_steps_seen = self.steps, seen
+        # Leave out the other machines' share of those steps. The link weighs their changes.
         return Steps(own, others * (team.node.size - 1) / max(team.size - 1, 1), final)
 
     def _warn_of_long_period(self, refs: Iterable[TensorRef]) -> None:

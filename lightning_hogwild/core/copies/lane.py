@@ -24,5 +24,6 @@ class Lane:
     is_due: bool = False
     is_in_flight: bool = False
     steps_merged: int = 0
+    total_steps_seen: int = 0  # The common lane's steps, at this one's last exchange.
     others_steps_seen: int = 0
     has_exchanged: bool = False  # Since it last pulled.

@@ -86,7 +86,7 @@ class Layout:
         return len(self._groups)
 
     def most_bytes(self) -> int:
-        """What an exchange needs on a device, but for a few kilobytes a tensor."""
+        """What an exchange needs on a device, but for the short-lived tensors with which buffers are mixed."""
         arrays = sum(2 * shared.nbytes + _BYTES_PER_BLOCK * len(shared) for _, _, shared in self._groups)
         return arrays + int((SIDES + 1.25) * self.fragment_bytes) + self._spare_bytes()
 

@@ -91,11 +91,13 @@ class LocalCopy(ABC):
         self._holds_infinity = not self.is_buffer and not span.base.blocks.sum(1).isfinite().all()
 
     def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The values as they are now, as they were pulled, and in the shared model. Call it before any exchange."""
-        span = self.span
-        span.locate()
-        span.read(span.local)
-        return span.local.blocks, span.base.blocks, span.shared
+        """The values as they are now, as they were pulled, and in the shared model. Only between a pull and a step."""
+        return self._take_snapshot(), self.span.base.blocks, self.span.shared
+
+    def _take_snapshot(self) -> Tensor:
+        self.span.locate()
+        self.span.read(self.span.local)
+        return self.span.local.blocks
 
     def _without_infinity(self, change: Tensor, values: Tensor) -> Tensor:
         """``inf - inf`` is NaN, but no change."""

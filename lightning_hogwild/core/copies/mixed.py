@@ -28,8 +28,10 @@ class MixedCopy(LocalCopy):
         self._others_wrote = span.base.blocks.new_zeros((), dtype=torch.bool)
 
     @classmethod
-    def kept(cls, copy: LocalCopy) -> LocalCopy:
-        """Keeps a buffer or a frozen parameter private up to each meeting point, where equal values stay exact."""
+    def keep_private(cls, copy: LocalCopy) -> LocalCopy:
+        """Returns the copy to go on with. A buffer is then exchanged only at meeting points, where equal values stay
+        exact. A frozen parameter becomes such a buffer, whatever the rule. Other copies stay as they are.
+        """
         if copy.is_frozen:
             copy = cls(copy.span, copy.fragments, None, is_frozen=True, finite_only=False)
         copy.is_kept = copy.is_buffer = copy.is_buffer or copy.is_frozen
@@ -37,9 +39,10 @@ class MixedCopy(LocalCopy):
 
     @override
     def begin(self, steps: Steps) -> Tensor | None:
-        local, base, _ = self.arrays()
-        self._late_into, self._received = None if steps.final else self._spare, []
-        self._has_changed = True
+        local, base = self._take_snapshot(), self.span.base.blocks
+        self._is_late, self._has_changed, self._received = self._spare is not None and not steps.final, True, []
+        if self._holds_infinity:  # A moving average makes NaN of an infinity.
+            torch.where(base.isinf(), base, local, out=local)
         if self.is_buffer and not self._may_rest:
             return None
         amount = self._others_wrote.float()
@@ -71,7 +74,7 @@ class MixedCopy(LocalCopy):
     def receive(self, fragment: Fragment, merged: Tensor) -> None:
         self._received.append(fragment)
         base = self.span.base.blocks[fragment.rows].copy_(merged)
-        if self._late_into is None:
+        if not self._is_late:
             self.span.local.blocks[fragment.rows].copy_(base)
 
     @override
@@ -80,7 +83,7 @@ class MixedCopy(LocalCopy):
 
     @override
     def correct(self) -> None:
-        span, spare = self.span, self._late_into
+        span, spare = self.span, self._spare if self._is_late else None
         if spare is not None:
             span.locate()
             spare.blocks.copy_(span.local.blocks)  # For the padding, and for buffers that are missing.

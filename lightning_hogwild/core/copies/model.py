@@ -51,6 +51,10 @@ class SharedModel:
     def aliased_names(self) -> set[str]:
         return self._aliases.names
 
+    def stepped_names(self) -> set[str]:
+        tensors = {name: ref.tensor for name, ref in self.refs.items()}
+        return {name for name, tensor in tensors.items() if tensor.requires_grad and self.exchanger.is_stepped(tensor)}
+
     def broadcast(self, *, with_unsaved_buffers: bool = False) -> None:
         """Gives all workers rank 0's values, within a meeting point. All workers call it."""
         self._publish(find_tensors(self.module))

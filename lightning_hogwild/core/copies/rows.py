@@ -55,7 +55,7 @@ class DirtyRows:
             counts[rows] = np.minimum(counts[rows], 254) + 1
 
     def put_back(self, rows: Rows, writes: Array) -> None:
-        """Undoes :meth:`take_among`."""
+        """Marks these rows again, after a merge that found the lock busy."""
         self._own[rows] = np.maximum(writes, 1)
 
     def take_among(self, rows: Rows) -> Array:
@@ -226,7 +226,7 @@ class RowCopy:
         self._shared.read(rows, self._shared_chunk)
         base, workers = self._base_chunk.matrix[: len(rows)], torch.from_numpy(writes[:, None] + np.float32(1))
         factors = rule.factors(rule.lengths(change), rule.longest_steps(base), self._steps.own, workers)
-        change.mul_(rule.weights(self._shared_chunk.matrix[: len(rows)] != base, factors.held_back))
+        change.mul_(rule.shares(self._shared_chunk.matrix[: len(rows)] != base, factors.held_back))
 
     def _change(self, rows: Rows) -> Tensor:
         base = self._base_chunk.matrix[: len(rows)]

@@ -27,10 +27,10 @@ class Staleness:
                 stacklevel=1,
             )
 
-    def may_train_on(self, steps: int) -> bool:
-        """For an exchange that is due while the last, which began ``steps`` ago, still runs."""
-        self.overdue += 1
-        return steps < _MOST_STEPS_LATE
+    @staticmethod
+    def is_too_old(steps: int) -> bool:
+        """Whether a worker must wait for an exchange that began this many steps ago, if the next is due."""
+        return steps >= _MOST_STEPS_LATE
 
     def count_exchange(self, steps: int) -> None:
         """``steps`` have passed since the last one began."""
@@ -41,7 +41,7 @@ class Staleness:
         if self._late_in_a_row == _LATE_BEFORE_WARNING:
             warnings.warn(
                 f"Rank {self._team.rank}'s exchanges take longer than its steps, so it exchanges only every {steps} "
-                f"steps, which costs accuracy. It waits for one that is {max(_MOST_STEPS_LATE, self._period)} steps "
-                "old. Pass `overlap=False` to wait for each one, or use a larger batch and a rate to match.",
+                f"steps, which costs accuracy. After {max(_MOST_STEPS_LATE, self._period)} steps it stops and waits. "
+                "Pass `overlap=False` to wait for each exchange, or use a larger batch and a rate to match.",
                 stacklevel=1,
             )

@@ -1,7 +1,6 @@
 """Local copies whose changes are an optimizer's steps, and so go through the merge rule.
 
 The span's ``base`` holds the tensors' values as the last exchange left them, so their change is what differs from it.
-During an exchange ``local`` holds that change.
 """
 
 from collections.abc import Sequence
@@ -14,45 +13,50 @@ from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy
 from lightning_hogwild.core.copies.spans import Span
 from lightning_hogwild.core.merge import rule
 
-_EXCHANGES_PER_MEASURING = 8  # Of the weights' size, which takes a pass over them.
+_EXCHANGES_PER_SURVEY = 8  # What changes slowly, and takes a pass over the weights, is found out only this often.
+_EXCHANGES_PER_RESET = 16
 
 
 class SteppedCopy(LocalCopy):
     def __init__(self, span: Span, fragments: Sequence[Fragment], weight: float | None, *, is_frozen: bool) -> None:
         """``weight`` is the rule's fixed one, or None for ``auto``."""
         super().__init__(span, fragments, is_frozen=is_frozen)
-        self._weight, self._exchanges = weight, 0
+        self._weight, self._exchanges = weight, 0  # Since the last pull.
 
     @override
     def pull(self) -> None:
         super().pull()
         self._exchanges = 0
 
-    def _weigh(self, change: Tensor, values: Tensor, steps: rule.Steps, *, late: bool) -> Tensor:
-        """Works out the rule's factors for each block, and returns the amount of the change."""
-        self._final, length = steps.final, rule.lengths(self._without_infinity(change, values))
+    @property
+    def _is_survey(self) -> bool:
+        return self._exchanges < _EXCHANGES_PER_SURVEY or self._exchanges % _EXCHANGES_PER_SURVEY == 0
+
+    def _measure(self, change: Tensor, values: Tensor, steps: rule.Steps) -> Tensor:
+        """Counts an exchange, and works out the rule's factors for each block. Returns the amount of the change."""
+        self._exchanges += 1
+        length = rule.lengths(self._without_infinity(change, values))
         if self._weight is None:
-            if self._exchanges % _EXCHANGES_PER_MEASURING == 0:
+            if self._is_survey:
                 self._longest = rule.longest_steps(values)
-            self._exchanges += 1
-            factors = rule.factors(length, self._longest, steps.own, steps.workers)
-            self._held_back, self._ahead = factors.held_back, factors.ahead(late=late)
-            if steps.final:
-                self._ahead.zero_()
+            self._factors = rule.factors(length, self._longest, steps.own, steps.effective_workers)
         return length.sum()
 
 
 class PromptCopy(SteppedCopy):
-    """Without overlap: the tensors stand still until the exchange has ended.
+    """Without overlap: the tensors stand still during an exchange, and ``local`` holds their change meanwhile.
 
-    ``base`` includes the way that the worker is ahead. So an element that others have changed goes on counting as
-    contested for as long as this worker is ahead in it.
+    An element is contested if the shared model differs from ``base``. It also does where this worker went ahead, even
+    if the others have left that element alone since. So now and then the worker doesn't go ahead, which clears those.
     """
 
     @override
     def begin(self, steps: rule.Steps) -> Tensor:
-        change, base, _ = self.arrays()
-        return self._weigh(change.sub_(base), base, steps, late=False)
+        base = self.span.base.blocks
+        amount = self._measure(self._take_snapshot().sub_(base), base, steps)
+        goes_ahead = self._weight is None and not steps.final and self._exchanges % _EXCHANGES_PER_RESET
+        self._ahead = self._factors.ahead(late=False) if goes_ahead else None
+        return amount
 
     @override
     def prepare(self, fragment: Fragment, shared: Tensor) -> None:
@@ -65,12 +69,12 @@ class PromptCopy(SteppedCopy):
         change = self.span.local.blocks[fragment.rows]
         if self._weight is not None:
             return shared.add_(change, alpha=self._weight)
-        return shared.add_(change.addcmul_(fragment.work, self._held_back[fragment.rows], value=-1))
+        return shared.add_(change.addcmul_(fragment.work, self._factors.held_back[fragment.rows], value=-1))
 
     @override
     def receive(self, fragment: Fragment, merged: Tensor) -> None:
         base = self.span.base.blocks[fragment.rows]
-        if self._weight is None:
+        if self._ahead is not None:
             torch.addcmul(merged, fragment.work, self._ahead[fragment.rows], out=base)
         else:
             base.copy_(merged)
@@ -88,19 +92,22 @@ class PromptCopy(SteppedCopy):
 class LateCopy(SteppedCopy):
     """With overlap: the tensors train on, and get each exchange's result when the next one begins.
 
-    The merge overwrites the change in ``local`` with the new shared values, which wait there. So two arrays do::
+    Two arrays are enough, because they swap their roles::
 
-        begin:   change = tensors - base;  tensors = base = last shared values + stretch * change
-        merge:   contested = shared + stretch * change != base;  shared += weights * change
+        begin:   change = tensors - base                              # in base's array, which becomes local
+                 tensors = base = last shared values + stretch * change
+        merge:   contested = shared + stretch * change != base
+                 shared = local = shared + shares * change            # waits there for the next begin
 
     ``local`` holds the change negated, since torch can subtract a list of tensors from a flat array only in place.
+    ``stretch`` is 1 plus the way that the worker goes ahead. It is one number for a block, to spare the device a mask.
     """
 
     def __init__(self, span: Span, fragments: Sequence[Fragment], weight: float | None, *, is_frozen: bool) -> None:
         super().__init__(span, fragments, weight, is_frozen=is_frozen)
         blocks = span.base.blocks
         self._stretch = blocks.new_ones(len(blocks), 1, dtype=rule.working_dtype(blocks.dtype))
-        # Whether others changed any of a block's elements last time. If not, the worker doesn't go ahead in it.
+        # Whether any of this worker's change to a block was contested. If not, the worker doesn't go ahead in it.
         self._is_contested = fragments[0].marks.new_zeros(len(blocks), 1)
 
     @override
@@ -110,9 +117,9 @@ class LateCopy(SteppedCopy):
         span.subtract_from(span.base)
         span.local, span.base = span.base, span.local
         negated, values = span.local.blocks, span.base.blocks
-        amount = self._weigh(negated, values, steps, late=True)
+        amount, self._final = self._measure(negated, values, steps), steps.final
         if self._weight is None:
-            self._stretch = self._ahead.mul_(self._is_contested).add_(1)
+            self._stretch = self._factors.ahead(late=True).mul_(0 if steps.final else self._is_contested).add_(1)
         values.addcmul_(negated, self._stretch, value=-1)
         span.write(span.base)
         return amount
@@ -120,35 +127,43 @@ class LateCopy(SteppedCopy):
     @override
     def prepare(self, fragment: Fragment, shared: Tensor) -> None:
         if self._weight is None:
-            rows, work = fragment.rows, fragment.work
-            # The very sum that made `base`, so the two are equal to the bit where `shared` is what it was.
-            torch.addcmul(shared, self.span.local.blocks[rows], self._stretch[rows], value=-1, out=work)
-            torch.ne(work, self.span.base.blocks[rows], out=fragment.marks)
-            torch.amax(fragment.marks, 1, keepdim=True, out=self._is_contested[rows])
+            marks = self._mark_contested(fragment, shared)
+            if self._is_survey:
+                torch.logical_and(marks, self.span.local.blocks[fragment.rows], out=marks)
+                torch.amax(marks, 1, keepdim=True, out=self._is_contested[fragment.rows])
 
     @override
     def merge(self, fragment: Fragment, shared: Tensor) -> Tensor:
         negated, marks = self.span.local.blocks[fragment.rows], fragment.marks
         if self._weight is not None:
             return torch.sub(shared, negated, alpha=self._weight, out=negated)
-        # Half precision spares a device one pass.
+        # On a device the shares are in half precision, which halves the bytes to write and read for them.
         room = marks if marks.is_cpu else fragment.work.view(torch.float16)[:, : rule.BLOCK]
-        weights = rule.weights(marks, self._held_back[fragment.rows], out=room)
-        return torch.addcmul(shared, negated, weights, value=-1, out=negated)
+        shares = rule.shares(marks, self._factors.held_back[fragment.rows], out=room)
+        return torch.addcmul(shared, negated, shares, value=-1, out=negated)
 
     @override
     def receive(self, fragment: Fragment, merged: Tensor) -> None:
-        """They are in ``local`` already."""
+        """:meth:`merge` has left the new values in ``local``."""
 
     @override
     def skip_busy(self, fragment: Fragment) -> None:
         negated, base = self.span.local.blocks[fragment.rows], self.span.base.blocks[fragment.rows]
+        # Going back from `base` rounds, which would make an element look contested. So read those that aren't.
+        shared = fragment.shared.to(base.device)
+        contested = self._mark_contested(fragment, shared).bool()
         last_shared = torch.addcmul(base, negated, self._stretch[fragment.rows], out=fragment.work)
         base.add_(negated)
-        negated.copy_(last_shared)
+        torch.where(contested, last_shared, shared, out=negated)
 
     @override
     def correct(self) -> None:
         if self._final:
             self.span.base.blocks.copy_(self.span.local.blocks)
             self.span.write(self.span.base)
+
+    def _mark_contested(self, fragment: Fragment, shared: Tensor) -> Tensor:
+        """This is the very sum that made ``base``, so the two are equal to the bit where ``shared`` is what it was."""
+        rows, work = fragment.rows, fragment.work
+        torch.addcmul(shared, self.span.local.blocks[rows], self._stretch[rows], value=-1, out=work)
+        return torch.ne(work, self.span.base.blocks[rows], out=fragment.marks)

@@ -1,4 +1,4 @@
-"""How values that a worker sets, and doesn't step, enter the shared model: buffers, and a target network's weights."""
+"""How values that a worker sets, and doesn't step, enter its machine's shared model."""
 
 import torch
 from torch import Tensor

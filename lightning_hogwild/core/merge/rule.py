@@ -4,14 +4,16 @@ Tensors here are matrices with a row for each block: 256 neighbouring elements o
 Take a block with weights ``x``, which a worker has changed by ``d`` in ``p`` steps, while all workers together took
 ``n * p``. ``sum`` adds ``d`` to the shared model, and ``mean`` adds ``d / workers``. ``auto`` does this::
 
-    k = clamp(0.02 * |x| / (sqrt(p) * |d|), 1, n)
-    shared += k / n * d                     # or all of d, in elements that no other worker has changed
-    local = shared + (k - 1) / 2 * d        # with overlap, 1 + 3 / 2 * (k - 1) times the newer change instead
+    k = clamp(0.02 * (|x| + 0.01 * sqrt(elements)) / (sqrt(p) * |d|), 1, n)
+    shared += k / n * d
+    local = shared + (k - 1) / 2 * d
 
 So the workers are averaged, and each lengthens its step ``k`` times. Small steps get ``k = n`` and add up, which is one
 device's progress. Large steps would overshoot if they did, so they are lengthened only to 2% of the weights. The last
-line puts the worker where it expects the shared model to be while its next step counts: half a round of the others'
-steps is always under way, and with overlap one round more.
+line puts the worker ahead, by the half round of the others' steps that is always under way. With overlap it sees the
+shared model a round later, when it has made a new change ``d``, so ``local = shared + d + 3 / 2 * (k - 1) * d``.
+
+All this is for **contested** elements, which others have changed too. The rest arrive whole, and nobody goes ahead.
 """
 
 from typing import NamedTuple, cast
@@ -23,7 +25,7 @@ RULES = ("auto", "mean", "sum")
 BLOCK = 256
 
 _LONGEST_STEP = 0.02  # As a share of the weights.
-_SMALLEST_WEIGHT = 0.01  # Added to their root mean square, or a tensor that starts at zero would be slow to leave it.
+_SMALLEST_WEIGHT = 0.01  # Without it, a tensor that starts at zero would be slow to leave it.
 
 
 class Steps(NamedTuple):
@@ -34,8 +36,8 @@ class Steps(NamedTuple):
     final: bool = False  # Whether the worker must end with exactly the shared values, as at a meeting point.
 
     @property
-    def workers(self) -> float:
-        """``n``. It is above the real number for a slow worker, and 1 for one that trains alone."""
+    def effective_workers(self) -> float:
+        """``n``. It is above the number of workers for a slow worker, and 1 for one that trains alone."""
         return 1 + self.others / max(self.own, 1)
 
 
@@ -47,7 +49,7 @@ class Factors(NamedTuple):
 
     def ahead(self, *, late: bool) -> Tensor:
         """How many times its change a worker adds to its copy, for the others' steps that it can't see yet."""
-        return self.extra * (late + 0.5)
+        return self.extra * (1.5 if late else 0.5)
 
 
 def fixed_weight(rule: str, workers: int) -> float | None:
@@ -67,7 +69,7 @@ def factors(length: Tensor, longest: Tensor, steps: float, workers: Tensor | flo
     return Factors(1 - k / workers, k.sub_(1))
 
 
-def weights(contested: Tensor, held_back: Tensor, out: Tensor | None = None) -> Tensor:
+def shares(contested: Tensor, held_back: Tensor, out: Tensor | None = None) -> Tensor:
     """The share of each element's change that the shared model takes. ``contested`` is 1 where others changed it."""
     return torch.addcmul(held_back.new_ones(()), contested, held_back, value=-1, out=out)
 

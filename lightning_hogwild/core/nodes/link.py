@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 
 import torch
@@ -39,10 +39,14 @@ class Link:
         if self._group is not None:
             dist.broadcast(arena.shared_bytes(), 0, self._group)
 
-    def start(self, arena: Arena, refs: Mapping[str, TensorRef], dirty_rows: Arena | None) -> None:
+    def start(
+        self, arena: Arena, refs: Mapping[str, TensorRef], dirty_rows: Arena | None, stepped: Callable[[], set[str]]
+    ) -> None:
+        """``stepped`` gives the names of the parameters that this worker's optimizers step."""
+        team = self._team
+        all_stepped = set().union(*team.gather(stepped())) if team.node.count > 1 else set()
         if self._group is None:
             return
-        team = self._team
         if self._built_for != (arena, dirty_rows):
             self._built_for = arena, dirty_rows
             flags = {name: DirtyRows(dirty_rows.shared(name)) for name in dirty_rows.specs} if dirty_rows else {}
@@ -51,7 +55,7 @@ class Link:
             lock = arena.locks.holding
             self._parameters = ParameterRounds(trained, flags, self._rule, team.node.count, 2 + team.size, lock)
             self._buffers = BufferRounds(buffers, lock)
-        self._parameters.reset()
+        self._parameters.reset(all_stepped)
         self._buffers.reset()
         self._finishing = False
         self._thread = threading.Thread(target=self._run, args=(self._merged(),), name="hogwild-link", daemon=True)

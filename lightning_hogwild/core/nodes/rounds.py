@@ -3,9 +3,10 @@
 The merge rule sees the nodes as its workers, row by row. With ``S`` the sum of their changes since the last round and
 ``Q`` the sum of those changes' squared lengths, ``<S, S> / Q`` nodes have made the same change: 1 if they changed
 different elements, and all if they agree. That is the rule's ``n``, and the common model moves by ``k / n * S``.
+A parameter that no optimizer steps has ``k = 1``, so that a jump which all nodes make counts once.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import NamedTuple
@@ -20,10 +21,11 @@ from lightning_hogwild.core.merge.rule import factors, fixed_weight, longest_ste
 Lock = Callable[[Tensor], AbstractContextManager[object]]
 """Keeps the workers from writing a shared tensor. A GPU's write-back would erase what the round adds."""
 
-_BLOCK = 1 << 18
+_CHUNK = 1 << 18  # Elements merged at a time.
 
 
 class _Rows(NamedTuple):
+    name: str
     shared: Tensor
     base: Tensor
     own: Tensor
@@ -52,8 +54,9 @@ class ParameterRounds:
         self.extra = self.message[:extra]  # Room for the caller's own numbers.
         self._blocks = list(self._split(tables, dirty_rows, self.message[extra:]))
 
-    def reset(self) -> None:
-        """Starts from the shared model, which is the same on all nodes now."""
+    def reset(self, stepped: Collection[str]) -> None:
+        """Starts from the shared model. That, and the names in ``stepped``, are the same on all nodes."""
+        self._stepped = stepped
         for block in self._blocks:
             block.base.copy_(block.shared)
 
@@ -83,16 +86,20 @@ class ParameterRounds:
         squares = block.squares.unsqueeze(1)
         agreeing = torch.linalg.vecdot(block.total, block.total).unsqueeze(1).div_(squares)
         agreeing.nan_to_num_(1).clamp_(1, self._nodes)
-        return 1 - factors((squares / agreeing).sqrt_(), longest_steps(block.base), steps, agreeing).held_back
+        longest = longest_steps(block.base).mul_(block.name in self._stepped)
+        length = (squares / agreeing).sqrt_().clamp_min_(torch.finfo(squares.dtype).tiny)
+        return 1 - factors(length, longest, steps, agreeing).held_back
 
     @staticmethod
     def _split(tables: Mapping[str, Tensor], dirty_rows: Mapping[str, DirtyRows], room: Tensor) -> Iterator[_Rows]:
         for name, table in tables.items():
-            height = max(1, _BLOCK // table.shape[1])
+            height = max(1, _CHUNK // table.shape[1])
             for index, shared in enumerate(table.split(height)):
                 total, squares, room = room.tensor_split([shared.numel(), shared.numel() + len(shared)])
                 base, own = room.new_zeros(2, *shared.shape)
-                yield _Rows(shared, base, own, total.view(shared.shape), squares, dirty_rows.get(name), index * height)
+                yield _Rows(
+                    name, shared, base, own, total.view(shared.shape), squares, dirty_rows.get(name), index * height
+                )
 
 
 class BufferRounds:
