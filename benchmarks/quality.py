@@ -54,7 +54,7 @@ TASKS: dict[str, Callable[[argparse.Namespace], Workload]] = {
     "forecast": lambda args: other_fields.forecasting_workload(),
 }
 # A correction comes with the next exchange, so a period of 4 is also a correction that is 4 steps late.
-STRESSES = {"period 2": (2, 1), "period 4": (4, 1), "period 16": (16, 1), "slow worker": (1, 4)}
+STRESSES = {"period-2": (2, 1), "period-4": (4, 1), "period-16": (16, 1), "slow-worker": (1, 4)}
 _WORKLOADS: dict[str, Workload] = {}  # The task in hand, which the pool's processes inherit.
 
 
@@ -95,6 +95,7 @@ class _Task:
             )
             for workers in self._args.workers
             for stress, (period, slowness) in STRESSES.items()
+            if stress in self._args.stresses
             for rule in ("auto", "mean")
         )
 
@@ -137,10 +138,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("quality", __doc__)
     parser.add_subset("--suites", ("goal", "stress", "trainer"))
     parser.add_subset("--tasks", TASKS)
+    parser.add_subset("--stresses", STRESSES)
     parser.add_subset("--accelerators", ("cpu", "simulated", "gpu"))
     parser.add_count("--workers", [2, 4, 8], "numbers of workers", many=True)
     parser.add_count("--seeds", 3, "runs of each contender")
     parser.add_count("--samples", None, "shortens the tasks")
+    parser.add_count("--epochs", 1, "of each task")
     parser.add_count("--jobs", usable_cores(), "runs at a time")
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another version of the package, to compare")
     parser.add_argument("--reuse", type=Path, metavar="FILE", help="earlier results, of which only Hogwild's run again")
@@ -153,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.records += [one for one in earlier if one["contender"].startswith(("one device", "DDP", "baseline"))]
     rows: dict[str, list[list[object]]] = {suite: [] for suite in args.suites}
     for name in args.tasks:
-        _WORKLOADS[name] = TASKS[name](args).cut(args.samples)
+        _WORKLOADS[name] = replace(TASKS[name](args).cut(args.samples), epochs=args.epochs)
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
             for suite in args.suites:
                 rows[suite] += getattr(_Task(name, report, pool, args), suite)()

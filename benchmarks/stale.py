@@ -28,8 +28,10 @@ class _Training:
         self._workload, self._rate = workload, workload.rate * contender.rate_factor
         self.network: nn.Module = workload.build()
         self.optimizer: Optimizer = workload.configure(self.network.parameters(), 1, 1)[0]
-        steps, size = len(workload.train) // (contender.workers * workload.batch_size), workload.batch_size
-        self.batches = torch.randperm(len(workload.train))[: steps * contender.workers * size].view(steps, -1, size)
+        order = torch.cat([torch.randperm(len(workload.train)) for _ in range(workload.epochs)])
+        samples_per_step = contender.workers * workload.batch_size
+        order = order[: len(order) - len(order) % samples_per_step]
+        self.batches = order.view(-1, contender.workers, workload.batch_size)
 
     def step(self, number: int, batches: Sequence[Tensor] | Tensor) -> None:
         for group in self.optimizer.param_groups:
