@@ -340,3 +340,19 @@ def test_an_optimizer_is_searched_again_only_when_it_has_another_tensor():
         optimizer.state[weight]["step"] += 1
         optimizer.param_groups[0]["lr"] /= 2
         assert search.find() is found
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_schedule_free_optimizers_changes_add_up_though_they_are_large(overlap):
+    class ScheduleFree(torch.optim.SGD):
+        pass
+
+    class Together(Counting):
+        def training_step(self, batch, batch_idx):
+            return -self.table.weight.sum()
+
+        def configure_optimizers(self):
+            return ScheduleFree(self.parameters(), lr=1)
+
+    strategy = hogwild(local_copy=True, overlap=overlap, max_lead=1)
+    assert fit(Together(2), indices(20), strategy=strategy)[0].counts == [20, 20]

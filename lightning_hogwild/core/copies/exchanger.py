@@ -43,6 +43,7 @@ class Exchanger:
         self._tables: dict[tuple[object, ...], RowCopy] = {}
         self._interrupted = self._copies_parameters = False
         self._trained: set[int] = set()  # The ids of the parameters that an optimizer steps.
+        self._averaged: set[int] = set()  # Those whose optimizer is schedule-free.
         self._has_untrained = self._keeps_private = False
         self.staleness = Staleness(team, self._settings.period)
 
@@ -91,6 +92,7 @@ class Exchanger:
         self._tie_tables(list(tables.values()), arena)
         dense = [ref for ref in used if ref.name not in tables]
         self._trained = {*owners, *written}
+        self._averaged = {key for key, optimizer in owners.items() if is_schedule_free(optimizer)}
         self._tie_dense(dense, {id(ref.tensor) for ref in dense if self.is_stepped(ref.tensor)})
         self._copies_parameters = any(ref.is_trainable for ref in used)
         self._has_untrained = not all(ref.tensor.requires_grad for ref in used)
@@ -224,7 +226,7 @@ class Exchanger:
             lane.tables = [self._tables[_identity(ref)] for ref in refs if self._lane(ref) is lane]
 
     def _tie_dense(self, refs: list[TensorRef], trained: set[int]) -> None:
-        key: list[object] = [(_identity(ref), id(ref.tensor) in trained) for ref in refs]
+        key: list[object] = [[_identity(ref) for ref in refs], trained, self._averaged]
         if key == self._dense_key:
             return
         self._release_dense()
@@ -241,7 +243,7 @@ class Exchanger:
         for ref in refs:
             groups[self._lane(ref), ref.tensor.device].append(ref)
         for (lane, _), own in groups.items():
-            layout = Layout(own, trained, self._arena, self._settings, may_move=self.may_move)
+            layout = Layout(own, trained, self._arena, self._settings, averaged=self._averaged, may_move=self.may_move)
             copies = DenseCopies(layout, self._arena.locks, self._team, self._overlap, pinned=bool(self._unpin))
             if self._keeps_private:
                 copies.keep_until_meeting()
@@ -316,6 +318,10 @@ class Exchanger:
         """Sparse tables are spared: workers seldom train the same rows."""
         if self._trained and any(ref.tensor.requires_grad and not ref.sparse for ref in refs):
             self.staleness.warn_of_long_period()
+
+
+def is_schedule_free(optimizer: object) -> bool:
+    return "ScheduleFree" in type(optimizer).__name__
 
 
 def _identity(ref: TensorRef) -> tuple[object, ...]:

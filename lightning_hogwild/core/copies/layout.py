@@ -27,6 +27,8 @@ _BYTES_PER_BLOCK = 32  # For the rule's columns.
 
 class Kind(Enum):
     TRAINED = auto()
+    AVERAGED = auto()
+    """Trained as a moving average of the real steps, which can't overshoot. So ``auto`` just adds up its changes."""
     UNTRAINED = auto()
     FROZEN = auto()  # Untrained, with neither gradients nor an optimizer.
     STATISTIC = auto()
@@ -67,11 +69,15 @@ class Layout:
         arena: Arena,
         settings: MergeSettings,
         *,
+        averaged: Collection[int] = (),
         may_move: bool = True,
     ) -> None:
-        """``refs`` are in the arena's order, and ``trained`` holds the ids of the tensors that have an optimizer."""
+        """``refs`` are in the arena's order, and ``trained`` holds the ids of the tensors that have an optimizer.
+
+        ``averaged`` holds the ids of those among them whose optimizer is schedule-free.
+        """
         self.device, self._arena, self._settings = refs[0].tensor.device, arena, settings
-        self._may_move = may_move
+        self._averaged, self._may_move = averaged, may_move
         total = sum(map(_working_bytes, refs))
         size = _ON_HOST if self.device.type == "cpu" else min(max(total // _FRAGMENTS, _SMALLEST), _LARGEST)
         self.fragment_bytes = -(-min(size, total) // (16 * BLOCK)) * 16 * BLOCK
@@ -92,7 +98,7 @@ class Layout:
 
     def build(self, *, late: bool) -> list[LocalCopy]:
         """``late``: the tensors train on during an exchange."""
-        on_host, weight = self.device.type == "cpu", self._settings.weight
+        on_host = self.device.type == "cpu"
         sizes = self.fragment_bytes, self.fragment_bytes // (1 if on_host else 4), self._spare_bytes() * late
         work, marks, spare = (torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes)
         in_place = on_host and self._may_move and not late
@@ -105,6 +111,7 @@ class Layout:
                 own_spare, finite_only = span.over(spare[: shared.nbytes]) if late else None, kind is Kind.STATISTIC
                 copies.append(MixedCopy(span, fragments, own_spare, is_frozen=is_frozen, finite_only=finite_only))
             else:
+                weight = self._settings.weight or (1.0 if kind is Kind.AVERAGED else None)
                 copies.append((LateCopy if late else PromptCopy)(span, fragments, weight, is_frozen=is_frozen))
         return copies
 
@@ -114,9 +121,10 @@ class Layout:
         likeness, end, size = (Kind.BUFFER, torch.bool), 0, 0
         for ref in refs:
             tensor, start = ref.tensor, self._arena.start(ref.name)
-            alike = Kind.of(ref, id(tensor) in trained), tensor.dtype
+            kind = Kind.of(ref, id(tensor) in trained)
+            alike = Kind.AVERAGED if kind is Kind.TRAINED and id(tensor) in self._averaged else kind, tensor.dtype
             size += _working_bytes(ref)
-            too_long = size > self.fragment_bytes and alike[0] is not Kind.TRAINED
+            too_long = size > self.fragment_bytes and kind is not Kind.TRAINED
             if run and (alike != likeness or start != end or too_long):
                 yield likeness[0], run
                 run, size = [], _working_bytes(ref)
@@ -125,7 +133,8 @@ class Layout:
         yield likeness[0], run
 
     def _is_mixed(self, kind: Kind) -> bool:
-        return kind in (Kind.STATISTIC, Kind.BUFFER) or (kind is not Kind.TRAINED and self._settings.weight is None)
+        is_auto = self._settings.weight is None
+        return kind in (Kind.STATISTIC, Kind.BUFFER) or (kind in (Kind.UNTRAINED, Kind.FROZEN) and is_auto)
 
     def _spare_bytes(self) -> int:
         return max((group.shared.nbytes for group in self._groups if self._is_mixed(group.kind)), default=0)

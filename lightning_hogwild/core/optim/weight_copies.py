@@ -25,6 +25,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hogwild.core.copies.exchanger import is_schedule_free
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.optim.search import Families, Family
 from lightning_hogwild.core.workers.team import Team
@@ -70,7 +71,7 @@ class WeightCopies:
         families = self._families()
         for path in families.keys() - self._is_copy.keys() if judge else ():
             # At a high rate, schedule-free's copy is far from the weights after its first steps.
-            is_z = path.endswith(".z") and "ScheduleFree" in type(self._optimizer).__name__
+            is_z = path.endswith(".z") and is_schedule_free(self._optimizer)
             self._is_copy[path] = is_z or self._looks_like_weights(families[path])
         return {path: family for path, family in families.items() if self._is_copy.get(path)}
 
