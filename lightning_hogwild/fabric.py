@@ -66,7 +66,6 @@ class _Hogwild(Workers, FabricHooks):
         self._options = Options(
             sync_every, local_copy, merge, share_optimizer_state, overlap, False, workers_per_device, max_lead
         )
-        self._options.may_alias_dense = False  # After a barrier, the weights must hold still for an evaluation.
         self._method, self._collective_timeout = settings.choose_start_method(start_method), timeout
         self._loop: Loop | None = None
         self._modules, self._was_replaced = nn.ModuleList(), False

@@ -9,7 +9,6 @@ import torch
 
 from lightning_hogwild.core.merge.rule import RULES
 
-_MOST_WORKERS_ALIASING_DENSE = 2
 _MOST_WORKERS_PER_DEVICE = 256
 _STEPS_IN_FLIGHT = 4  # Workers times period: the steps that can be missing from a local copy.
 
@@ -27,7 +26,6 @@ class Options:
     workers_per_device: int = 1
     max_lead: float | None = None
     min_workers: int | None = None
-    may_alias_dense: bool = True  # By default. Not the user's: it is off where no block marks a meeting point's end.
 
     def __post_init__(self) -> None:
         if self.sync_every is not None:
@@ -54,16 +52,6 @@ class Options:
         """Optimizer steps between a worker's exchanges. With overlap, a longer period saves little and costs more."""
         overlaps = has_streams(device) if self.overlap is None else self.overlap
         return self.sync_every or (1 if overlaps else max(1, _STEPS_IN_FLIGHT // workers))
-
-    def aliases(self, device: torch.device, workers: int, rarely_contended: bool) -> bool:
-        """Whether a parameter lies in the shared model itself. Sparse and frozen ones are rarely contended."""
-        if device.type != "cpu":
-            return False
-        if self.local_copy is not None:
-            return not self.local_copy
-        return rarely_contended or (
-            self.may_alias_dense and workers <= _MOST_WORKERS_ALIASING_DENSE and not self.overlap
-        )
 
 
 class _NotAnIntegerError(TypeError, ValueError):

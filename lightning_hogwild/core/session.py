@@ -129,7 +129,7 @@ class Session:
     def announce(self, optimizers: Sequence[Optimizer]) -> None:
         """Rank 0 prints one line that says what is running."""
         if self.team.rank == 0:
-            how = self.model.describe(optimizers, may_overwrite(optimizers, self.model.module))
+            how = self.model.describe(may_overwrite(optimizers, self.model.module))
             machines = f" of {self.team.node.count} machines" if self.team.node.count > 1 else ""
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
@@ -141,6 +141,7 @@ class Session:
         """
         model = self.model
         model.after_batch(optimized=optimized)
+        model.copy_written()
         if optimized:
             self._foreign.after_step(stepped)
         lanes = model.exchanger.count_batch(optimized=optimized, stepped=stepped)

@@ -1,167 +1,68 @@
-"""Keeps a worker's parameters aliased for as long as nothing shows that to be unsafe."""
+"""Parameters that take no memory of their own, because they lie in a mapping of the shared model."""
 
-import logging
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
-from functools import partial
-from itertools import accumulate
-
+import torch
 from torch import Tensor
 
-from lightning_hogwild.core.copies import signs
-from lightning_hogwild.core.copies.alias import Alias
 from lightning_hogwild.core.copies.inventory import MoveDetector, TensorRef, raise_moved
-from lightning_hogwild.core.memory.arena import LARGE, Arena
-
-log = logging.getLogger(__name__)
-
-
-def is_large_table(ref: TensorRef) -> bool:
-    """Copying a large table is costly, so it stays an alias unless it is rebound or overwritten itself."""
-    return ref.sparse and ref.tensor.nbytes >= LARGE
+from lightning_hogwild.core.copies.samples import Samples
+from lightning_hogwild.core.memory.arena import Arena
+from lightning_hogwild.core.merge.mixing import as_bits
 
 
 class Aliases:
-    """A worker's aliases. If it is ``cautious``, it gives up the trained ones at the first sign of these:
+    """The optimizer writes these in the shared model itself, and the other workers read that at once."""
 
-    - ``p.data = ...``, after which the optimizer would no longer write to the shared model.
-    - A forward pass that is repeated in the backward pass, which must see the same weights.
-    - An edit that is still there in the backward pass, such as noise or SAM's ascent. The others would train on it.
+    def __init__(self, refs: list[TensorRef], arena: Arena) -> None:
+        self._arena = arena
+        for ref in refs:
+            ref.point_at(arena.window(ref.name))
+        self._set(refs)
 
-    Edits, and repeated passes that aren't torch's own, can be noticed only while a parameter has private memory. So the
-    first optimizer step is a trial, in which the dense ones have.
-
-    It gives up the small frozen ones if the module communicates in its steps, and so may keep them equal by itself.
-    """
-
-    def __init__(self, has_communicated: Callable[[], bool], *, cautious: bool) -> None:
-        self._has_communicated = has_communicated
-        self._cautious = self._needs_trial = cautious
-        self._watches, self._update_hooks, self._gradient_hooks = ExitStack(), ExitStack(), ExitStack()
-        self._sign: str | None = None
-        self._on_trial = self._any_outside_window = False
-        self._small_names: Collection[str] = ()
-        self.must_not_move = False
-        """Whether user code keeps views of parameters that were given up, so that their memory must stay."""
-        self._set([])
-
-    @property
-    def names(self) -> set[str]:
-        return {alias.ref.name for alias in self._aliases}
-
-    def tie(self, refs: Collection[TensorRef], arena: Arena, frozen: Collection[TensorRef]) -> None:
-        """``frozen`` are all the module's parameters that have neither gradients nor an optimizer."""
-        by_size = sorted((ref for ref in frozen if ref.tensor.itemsize > 1), key=lambda ref: ref.tensor.nbytes)
-        totals = accumulate(ref.tensor.nbytes for ref in by_size)
-        self._small_names = {ref.name for ref, total in zip(by_size, totals, strict=True) if total < LARGE}
-        kept = {id(ref.tensor) for ref in refs}
-        for alias in self._aliases:
-            if id(alias.tensor) not in kept:
-                alias.untie()
-        self._set([Alias(ref, arena) for ref in refs])
-
-    def watch(self) -> None:
-        """Call it when training begins, and :meth:`stop_watching` when it pauses."""
-        if not self._cautious:
-            return
-        if self._trained:
-            self._watches.enter_context(signs.before_rebinding(self._before_rebinding))
-            self._watches.enter_context(signs.before_activation_checkpointing(self._before_activation_checkpointing))
-        if not self._needs_trial:
-            return
-        dense = [alias for alias in self._trained.values() if not alias.ref.sparse and alias.tensor.nbytes < LARGE]
-        for alias in (*dense, *self._small_frozen):
-            self._on_trial = True
-            self._leave_window()
-            alias.use_private_memory()
-        for alias in dense:
-            self._gradient_hooks.enter_context(alias.tensor.register_hook(partial(self._on_gradient, alias)))
-
-    def stop_watching(self) -> None:
-        for hooks in (self._gradient_hooks, self._update_hooks, self._watches):
-            hooks.close()
-
-    def after_batch(self, *, optimized: bool) -> list[TensorRef]:
-        """Returns the parameters that must go on as local copies."""
-        if optimized:
-            self._needs_trial = self._on_trial = False
-        return [] if self._on_trial else self.write_back()
-
-    def write_back(self) -> list[TensorRef]:
-        """Ties all that have left the window again. Returns the parameters that must go on as local copies."""
-        frozen = self._small_frozen if self._small_frozen and self._has_communicated() else []
-        if not (self._any_outside_window or frozen) and self._detector.nothing_moved():
+    def write_back(self, *, may_train_moved: bool) -> list[TensorRef]:
+        """After ``p.data = ...``, writes the new values to the shared model. Returns those that are being trained."""
+        if self._detector.nothing_moved():
             return []
-        self._gradient_hooks.close()
-        self._update_hooks.close()
-        moved = [a for a in self._aliases if a.was_moved and (a.requires_grad or a.tensor.requires_grad)]
-        for alias in moved:
-            if not self._cautious and alias.tensor.requires_grad:
-                raise_moved(alias.ref, alias.tensor)
-        viewed = {alias for alias in self._aliases if alias.has_new_views}
-        for alias in self._aliases:
-            alias.note_edits()
-        for alias in self._aliases:
-            alias.write_back(tie=alias not in viewed)
-        sign = f"'{moved[0].ref.name}' was given other memory" if moved else self._sign
-        self._on_trial, self._any_outside_window, self._sign = False, False, None
-        self.must_not_move |= bool(viewed)
-        given_up = self.give_up([alias.tensor for alias in viewed], "user code keeps views of them")
-        given_up += self.give_up([alias.tensor for alias in frozen], "the module communicates in its steps")
-        if self._cautious and sign:
-            given_up += self.give_up([alias.tensor for alias in (*moved, *self._suspects())], sign)
-        return given_up
+        arena, moved = self._arena, []
+        for ref, tensor in zip(self.refs, self._tensors, strict=True):
+            if not ref.holds(tensor) or tensor.data_ptr() != arena.addresses(ref.name)[0]:
+                _require_fit(ref, tensor, arena, is_allowed=may_train_moved or not tensor.requires_grad)
+                moved.append((ref, tensor.data.clone()))  # It may have been swapped with one that is written first.
+        for ref, values in moved:
+            ref.point_at(arena.window(ref.name).copy_(values))
+        self._set(self.refs)
+        return [ref for ref, _ in moved if ref.tensor.requires_grad]
 
-    def give_up(self, tensors: Iterable[Tensor], reason: str) -> list[TensorRef]:
-        """Unties those of the tensors that are aliases, and returns them."""
-        unsafe = set(map(id, tensors))
-        leaving = [alias for alias in self._aliases if id(alias.tensor) in unsafe] if unsafe else []
-        if leaving:
-            log.info(f"A Hogwild worker goes on with local copies of {len(leaving)} parameters, because {reason}.")
-            self._set([alias for alias in self._aliases if id(alias.tensor) not in unsafe])
-            for alias in leaving:
-                alias.untie()
-        return [alias.ref for alias in leaving]
+    def give_up(self, refs: list[TensorRef]) -> None:
+        """Gives these memory of their own."""
+        for ref in refs:
+            ref.point_at(ref.tensor.data.clone())
+        self._set([ref for ref in self.refs if all(ref is not other for other in refs)])
 
-    def release(self) -> None:
-        self.stop_watching()
-        for alias in self._aliases:
-            alias.release()
+    def _set(self, refs: list[TensorRef]) -> None:
+        self.refs, self._tensors, self._detector = refs, [ref.tensor for ref in refs], MoveDetector(refs)
 
-    def _set(self, aliases: list[Alias]) -> None:
-        self._aliases, self._detector = aliases, MoveDetector([alias.ref for alias in aliases])
-        self._trained = {id(alias.tensor): alias for alias in aliases if alias.requires_grad}
-        self._small_frozen = [alias for alias in aliases if self._cautious and alias.ref.name in self._small_names]
 
-    def _suspects(self) -> list[Alias]:
-        return [alias for alias in self._trained.values() if not is_large_table(alias.ref)]
+class FrozenParameters:
+    """These are mapped copy-on-write, so they exist once for all workers, and a worker's write stays its own."""
 
-    def _leave_window(self) -> None:
-        if not self._any_outside_window:
-            self._any_outside_window = True
-            self._update_hooks.enter_context(signs.around_updates(self._before_update, self._after_update))
+    def __init__(self, refs: list[TensorRef], arena: Arena) -> None:
+        self._arena, self.refs, self._samples = arena, refs, Samples(refs, arena)
+        self._tensors, self._last = {ref.name: ref.tensor for ref in refs}, self._samples.take()
 
-    def _before_update(self) -> None:
-        for alias in self._trained.values():
-            alias.note_edits()
+    def suspects(self) -> list[TensorRef]:
+        """Those that have been unfrozen, or whose samples have changed since the last call."""
+        last, self._last = self._last, self._samples.take()
+        if torch.equal(last, self._last):
+            return [ref for ref in self.refs if self._tensors[ref.name].requires_grad]
+        counts = self._samples.count(last != self._last).tolist()
+        return [ref for ref, count in zip(self.refs, counts, strict=True) if count or ref.tensor.requires_grad]
 
-    def _after_update(self) -> None:
-        self._gradient_hooks.close()  # A second optimizer's backward pass would take this update for an edit.
-        for alias in self._trained.values():
-            alias.after_update()
+    def is_written(self, ref: TensorRef) -> bool:
+        """A change that another worker has merged shows here too, and doesn't count."""
+        _require_fit(ref, self._tensors[ref.name], self._arena)
+        return not torch.equal(as_bits(ref.tensor.data), as_bits(self._arena.shared(ref.name)))
 
-    def _before_rebinding(self, parameter: Tensor, values: Tensor) -> None:
-        if (alias := self._trained.get(id(parameter))) and alias.before_rebinding(values):
-            self._leave_window()
 
-    def _before_activation_checkpointing(self, *, tracing: bool) -> None:
-        self._sign = "the module uses activation checkpointing"
-        self._leave_window()
-        for alias in () if tracing else self._suspects():
-            alias.use_private_memory()
-
-    def _on_gradient(self, alias: Alias, gradient: Tensor) -> None:
-        if signs.is_inside_custom_backward():
-            self._sign = self._sign or "the backward pass repeats a forward pass"
-        elif alias.was_edited:
-            self._sign = self._sign or f"'{alias.ref.name}' is edited before its backward pass"
+def _require_fit(ref: TensorRef, tensor: Tensor, arena: Arena, *, is_allowed: bool = True) -> None:
+    if not (is_allowed and ref.holds(tensor) and tensor.is_cpu and arena.specs[ref.name].fits(tensor)):
+        raise_moved(ref, tensor)

@@ -32,7 +32,6 @@ class Exchanger:
         self._settings = MergeSettings(options.merge, team.node.size, options.period(team.size, device))
         # Two workers that exchange at once miss each other's change.
         self._phase = team.node.rank * self._settings.period // team.node.size
-        self.may_move = True  # Whether CPU parameters may be moved into the exchange's own arrays, which is quicker.
         self.dirty_rows: Arena | None = None
         self._arena: Arena | None = None
         self._unpin: pinning.Unpin | None = None
@@ -243,7 +242,7 @@ class Exchanger:
         for ref in refs:
             groups[self._lane(ref), ref.tensor.device].append(ref)
         for (lane, _), own in groups.items():
-            layout = Layout(own, trained, self._arena, self._settings, averaged=self._averaged, may_move=self.may_move)
+            layout = Layout(own, trained, self._arena, self._settings, averaged=self._averaged)
             copies = DenseCopies(layout, self._arena.locks, self._team, self._overlap, pinned=bool(self._unpin))
             if self._keeps_private:
                 copies.keep_until_meeting()

@@ -34,6 +34,10 @@ class TensorRef:
         """Whether it could have gradients, whatever ``requires_grad`` says at this moment."""
         return self.is_parameter and (self.tensor.is_floating_point() or self.tensor.is_complex())
 
+    @property
+    def is_frozen(self) -> bool:
+        return self.is_trainable and not self.tensor.requires_grad
+
     def holds(self, tensor: Tensor) -> bool:
         return self.store.get(self.key) is tensor
 

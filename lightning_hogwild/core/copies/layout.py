@@ -70,14 +70,13 @@ class Layout:
         settings: MergeSettings,
         *,
         averaged: Collection[int] = (),
-        may_move: bool = True,
     ) -> None:
         """``refs`` are in the arena's order, and ``trained`` holds the ids of the tensors that have an optimizer.
 
         ``averaged`` holds the ids of those among them whose optimizer is schedule-free.
         """
         self.device, self._arena, self._settings = refs[0].tensor.device, arena, settings
-        self._averaged, self._may_move = averaged, may_move
+        self._averaged = averaged
         total = sum(map(_working_bytes, refs))
         size = _ON_HOST if self.device.type == "cpu" else min(max(total // _FRAGMENTS, _SMALLEST), _LARGEST)
         self.fragment_bytes = -(-min(size, total) // (16 * BLOCK)) * 16 * BLOCK
@@ -101,10 +100,10 @@ class Layout:
         on_host = self.device.type == "cpu"
         sizes = self.fragment_bytes, self.fragment_bytes // (1 if on_host else 4), self._spare_bytes() * late
         work, marks, spare = (torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes)
-        in_place = on_host and self._may_move and not late
         copies: list[LocalCopy] = []
         for kind, refs, shared in self._groups:
             is_buffer, is_frozen = kind in (Kind.STATISTIC, Kind.BUFFER), kind is Kind.FROZEN
+            in_place = on_host and not late and not any(ref.is_frozen for ref in refs)
             span = (BufferSpan if is_buffer else InPlaceSpan if in_place else Span)(refs, self._arena)
             fragments = self._cut(shared, work, marks)
             if self._is_mixed(kind):

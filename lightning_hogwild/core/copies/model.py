@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
-from lightning_hogwild.core.copies.aliases import Aliases, is_large_table
+from lightning_hogwild.core.copies.aliases import Aliases, FrozenParameters
 from lightning_hogwild.core.copies.exchanger import Exchanger
 from lightning_hogwild.core.copies.inventory import TensorRef, find_tensors, fingerprint
 from lightning_hogwild.core.copies.layout import arena_order
 from lightning_hogwild.core.copies.non_finite import NonFiniteCheck
-from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.memory.arena import LARGE, Arena, TensorSpec
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.team import Team
@@ -21,13 +21,14 @@ class SharedModel:
     """An update reaches the other workers in one of two ways.
 
     An alias lies in the shared model, so the optimizer writes there, and the others read it at once. Every
-    other tensor is a local copy, whose changes the :attr:`exchanger` merges in between steps.
+    other tensor is a local copy, whose changes the :attr:`exchanger` merges. A frozen parameter on the CPU gets its
+    local copy only when it is first written.
     """
 
     arena: Arena
     """The shared model's memory. It is made anew when the module's tensors change in number, shape or type."""
-    refs: dict[str, TensorRef]
     non_finite: NonFiniteCheck
+    _frozen: FrozenParameters
 
     def __init__(
         self, module: nn.Module, team: Team, options: Options, device: torch.device, to_nodes: Callable[[Arena], None]
@@ -35,9 +36,9 @@ class SharedModel:
         self.module, self._team, self._options, self._device = module, team, options, device
         self._to_nodes = to_nodes
         self.exchanger = Exchanger(team, options, device)
+        self.refs: dict[str, TensorRef] = {}
         self._specs: dict[str, TensorSpec] | None = None
-        self._aliases = Aliases(team.user_has_communicated, cautious=options.local_copy is None)
-        self._unsafe: set[str] = set()  # Parameters whose aliases some worker has given up.
+        self._needs_copy: set[str] = set()  # Aliases and frozen parameters that some worker has had to copy.
         self._distrusted: Collection[int] = ()
         self._owners: dict[int, Optimizer] = {}  # By the id of a parameter.
         self._tied_to: list[object] = []  # The module's fingerprint when it was last tied.
@@ -49,7 +50,7 @@ class SharedModel:
 
     @property
     def aliased_names(self) -> set[str]:
-        return self._aliases.names
+        return {ref.name for ref in self._aliases.refs}
 
     def stepped_names(self) -> set[str]:
         tensors = {name: ref.tensor for name, ref in self.refs.items()}
@@ -70,12 +71,11 @@ class SharedModel:
         self._owners, self._distrusted = owners, distrusted
         self._publish(None if unchanged else find_tensors(self.module, refuse_lazy=True))
         self.non_finite.count_infinities()
-        self._aliases.watch()
 
-    def describe(self, optimizers: Sequence[Optimizer], distrusted: Collection[int]) -> str:
-        """How the parameters will be shared once these optimizers train them."""
-        owners, period = _owners_in(optimizers), self._options.period(self._team.size, self._device)
-        kinds = {self._may_alias(ref, owners, distrusted) for ref in self.refs.values() if ref.is_trainable}
+    def describe(self, distrusted: Collection[int]) -> str:
+        """How the parameters will be shared once the optimizers train them."""
+        period = self._options.period(self._team.size, self._device)
+        kinds = {self._is_alias(ref, distrusted) for ref in self.refs.values() if ref.tensor.requires_grad}
         how = " and ".join(name for kind, name in ((True, "aliases"), (False, "local copies")) if kind in kinds)
         size = sum(spec.numel * spec.dtype.itemsize for spec in self.arena.specs.values())
         unit, factor = next((one for one in (("GB", 1e9), ("MB", 1e6)) if size >= one[1]), ("kB", 1e3))
@@ -83,32 +83,50 @@ class SharedModel:
 
     def after_batch(self, *, optimized: bool) -> None:
         """No exchange looks at an alias, so nothing else would notice one that has gone wrong."""
-        if given_up := self._aliases.after_batch(optimized=optimized):
-            self._copy_from_now_on(given_up)
+        self._give_up(self._aliases.write_back(may_train_moved=self._options.local_copy is None))
         if optimized:
             self.non_finite.after_step()
 
+    def copy_written(self, *, thorough: bool = False) -> set[str]:
+        """Makes local copies of the frozen parameters that this worker has written or unfrozen. Returns the written."""
+        frozen, locks = self._frozen, self.arena.locks
+        suspects = (frozen.refs if thorough else frozen.suspects()) if frozen.refs else []
+        if not (suspects := [ref for ref in suspects if frozen.is_written(ref) or ref.tensor.requires_grad]):
+            return set()
+        # Another worker's write that is under way would look like this one's.
+        with locks.attempt(locks.range_of(self.arena.shared_bytes()), self._team.keep_waiting_for_lock):
+            written = {ref.name: ref.tensor.data.clone() for ref in suspects if frozen.is_written(ref)}
+            self.copy_frozen([ref.name for ref in suspects if ref.name in written or ref.tensor.requires_grad])
+        for name, values in written.items():
+            self.refs[name].tensor.data.copy_(values)
+        return set(written)
+
+    def copy_frozen(self, names: Collection[str]) -> None:
+        """Goes on with local copies of those among the names that have none, starting from the shared values."""
+        if refs := [ref for ref in self._frozen.refs if ref.name in names]:
+            self._frozen = FrozenParameters([ref for ref in self._frozen.refs if ref.name not in names], self.arena)
+            self._copy_from_now_on(refs)
+
     def flush(self) -> None:
-        self._copy_from_now_on(self._aliases.write_back())
+        self.after_batch(optimized=False)
+        self.copy_written(thorough=True)
         self.exchanger.flush()
 
     def give_up_aliases(self, parameters: Iterable[Tensor], reason: str) -> None:
-        given_up = self._aliases.give_up(parameters, reason)
-        self._copy_from_now_on(given_up)
-        if given_up and self._options.local_copy is False:
+        unsafe = set(map(id, parameters))
+        self._give_up(refs := [ref for ref in self._aliases.refs if id(ref.tensor) in unsafe])
+        if refs and self._options.local_copy is False:
             raise ValueError(
-                f"`local_copy=False` can't train '{given_up[0].name}', because {reason}, and would erase the other "
+                f"`local_copy=False` can't train '{refs[0].name}', because {reason}, and would erase the other "
                 "workers' updates with it. Leave `local_copy` out, or pass `local_copy=True`."
             )
 
     def end_training(self) -> None:
         """Brings the last changes to the shared model. All workers call it, once all have flushed."""
-        self._aliases.stop_watching()
         self.exchanger.flush_kept()
-        unsafe = set().union(*self._team.gather(self._unsafe))
-        if not unsafe.isdisjoint(self._aliased):
+        self._needs_copy = set().union(*self._team.gather(self._needs_copy))
+        if self._needs_copy & (self.refs.keys() - self._copied.keys()):
             self._tied_to = []  # All workers go on with local copies of them, so that a table can be exchanged by rows.
-        self._unsafe = unsafe
 
     def enter_meeting(self) -> None:
         """Gives the module the shared values, in private memory. All workers call it, after :meth:`end_training`."""
@@ -136,14 +154,26 @@ class SharedModel:
 
     def release(self) -> None:
         """Makes the module an ordinary one again, with the values that it has now."""
-        self._aliases.release()
+        self._unmap(self.arena.hand_over)
         self.exchanger.release()
 
+    def _unmap(self, own_memory: Callable[[Tensor], Tensor], kept: Collection[int] = ()) -> None:
+        for ref in self.refs.values():
+            if (
+                (tensor := ref.store.get(ref.key)) is not None
+                and id(tensor) not in kept
+                and self.arena.is_in_window(tensor)
+            ):
+                ref.point_at(own_memory(tensor.data))
+
+    def _give_up(self, aliases: list[TensorRef]) -> None:
+        if aliases:
+            self._aliases.give_up(aliases)
+            self._copy_from_now_on(aliases)
+
     def _copy_from_now_on(self, refs: list[TensorRef]) -> None:
-        if refs:
-            self._unsafe.update(ref.name for ref in refs)
-            self.exchanger.may_move &= not self._aliases.must_not_move
-            self.exchanger.add(refs)
+        self._needs_copy.update(ref.name for ref in refs)
+        self.exchanger.add(refs)
 
     def _needs_new_arena(self, refs: dict[str, TensorRef] | None) -> bool:
         return refs is not None and _specs_of(refs) != self._specs
@@ -164,7 +194,7 @@ class SharedModel:
             values = {name: ref.tensor.data for name, ref in (self.refs if refs is None else refs).items()}
             for name, value in values.items() if refs else ():
                 # After `a.data, b.data = b.data, a.data`, writing `a` would change what `b` is read from.
-                if arena.is_in_window(value) and value.data_ptr() != arena.window_address(name):
+                if arena.is_in_window(value) and value.data_ptr() not in arena.addresses(name):
                     values[name] = value.clone()
             for name, value in values.items():
                 arena.shared(name).copy_(value)
@@ -172,30 +202,37 @@ class SharedModel:
         team.barrier()
         arena.make_shared()
         if refs is not None:
-            self.arena, self.refs, self._specs = arena, refs, arena.specs
-            self._tie_aliases()
+            self._map(refs, arena)
         self.exchanger.tie(self._copied, self._owners, self._distrusted)
         self.exchanger.pull()
         if refs is not None:
             self._tied_to = fingerprint(self.module)
 
-    def _tie_aliases(self) -> None:
-        owners = self._owners
-        for ref in self.refs.values():
-            ref.sparse |= isinstance(owners.get(id(ref.tensor)), SparseAdam)
-        self._aliased = {name: ref for name, ref in self.refs.items() if self._may_alias(ref, owners, self._distrusted)}
-        self._copied = {name: ref for name, ref in self.refs.items() if name not in self._aliased}
-        self._aliases.tie(
-            self._aliased.values(), self.arena, [ref for ref in self.refs.values() if _is_frozen(ref, owners)]
+    def _map(self, refs: dict[str, TensorRef], arena: Arena) -> None:
+        for ref in refs.values():
+            ref.sparse |= isinstance(self._owners.get(id(ref.tensor)), SparseAdam)
+        aliased = {name: ref for name, ref in refs.items() if self._is_alias(ref, self._distrusted)}
+        is_default = self._options.local_copy is None
+        frozen = [ref for ref in refs.values() if is_default and ref.is_frozen and ref.tensor.is_cpu]
+        self._unmap(torch.clone, kept={id(ref.tensor) for ref in (*aliased.values(), *frozen)})
+        self.arena, self.refs, self._specs = arena, refs, arena.specs
+        for ref in frozen:  # One with a local copy stays there too, so that the user's views of it stay good.
+            ref.point_at(arena.window(ref.name, copy_on_write=True))
+        unwritten = {ref.name: ref for ref in frozen if ref.name not in self._needs_copy}
+        self._copied = {name: ref for name, ref in refs.items() if name not in aliased and name not in unwritten}
+        self._aliases, self._frozen = (
+            Aliases([*aliased.values()], arena),
+            FrozenParameters([*unwritten.values()], arena),
         )
-        self.non_finite = NonFiniteCheck(list(self._aliased.values()), self.arena, self._team)
+        self.non_finite = NonFiniteCheck(self._aliases.refs, arena, self._team)
 
-    def _may_alias(self, ref: TensorRef, owners: Collection[int], distrusted: Collection[int]) -> bool:
+    def _is_alias(self, ref: TensorRef, distrusted: Collection[int]) -> bool:
         tensor = ref.tensor
-        is_unsafe = ref.name in self._unsafe or (id(tensor) in distrusted and not is_large_table(ref))
-        if not ref.is_trainable or (self._options.local_copy is None and is_unsafe):
-            return False
-        return self._options.aliases(tensor.device, self._team.size, ref.sparse or _is_frozen(ref, owners))
+        if self._options.local_copy is not None:
+            return not self._options.local_copy and ref.is_trainable and tensor.is_cpu
+        # Copying a large table is costly, so it stays an alias until its optimizer is seen to overwrite it.
+        needs_copy = ref.name in self._needs_copy or (id(tensor) in distrusted and tensor.nbytes < LARGE)
+        return ref.sparse and tensor.requires_grad and tensor.is_cpu and not needs_copy
 
     def _broadcast_unsaved_buffers(self) -> None:
         """Non-persistent buffers aren't shared. As under DDP they start as rank 0's, since some are random."""
@@ -233,10 +270,6 @@ class SharedModel:
 
 def _owners_in(optimizers: Sequence[Optimizer]) -> dict[int, Optimizer]:
     return {id(p): optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-
-
-def _is_frozen(ref: TensorRef, owners: Collection[int]) -> bool:
-    return ref.is_trainable and not ref.tensor.requires_grad and id(ref.tensor) not in owners
 
 
 def _specs_of(refs: dict[str, TensorRef]) -> dict[str, TensorSpec]:

@@ -63,7 +63,8 @@ class Arena:
 
     The memory is mapped twice. :meth:`shared` always reads and writes the common bytes. :meth:`window` does too,
     except between :meth:`make_private` and :meth:`make_shared`, when writes stay in this worker. The window keeps
-    its address throughout, so a view that user code took of an aliased parameter stays good.
+    its address throughout, so a view that user code took of an aliased parameter stays good. A second
+    window, for frozen parameters, never passes a write on.
     """
 
     def __init__(self, specs: Mapping[str, TensorSpec], rank: int, gather: Gather, *, reserve: bool = True) -> None:
@@ -75,9 +76,9 @@ class Arena:
             self._offsets[name] = size
             size += padded(spec.numel) * spec.dtype.itemsize
         file = share_memory(size, rank, gather, reserve=reserve)
-        self._shared, self._window = Window(file).bytes, Window(file)
+        self._shared, self._window, self._own_window = Window(file).bytes, Window(file), Window(file)
         self._shared_tensors: dict[str, Tensor] = {}
-        self.is_private = False
+        self.make_shared()
         self.locks = Locks(file.descriptor, self.shared_bytes().data_ptr())
         if rank == 0 and reserve:
             self._window.use_huge_pages()
@@ -95,15 +96,16 @@ class Arena:
         dtype, end = self.specs[first].dtype, self.start(last) + padded(self.specs[last].numel)
         return self.shared_bytes().view(dtype)[self.start(first) : end]
 
-    def window(self, name: str) -> Tensor:
+    def window(self, name: str, *, copy_on_write: bool = False) -> Tensor:
         """A new tensor each time. User code gets hold of these, and `share_memory_` would move a kept one away."""
-        return self._tensor(self._window.bytes, name)
+        return self._tensor((self._own_window if copy_on_write else self._window).bytes, name)
 
-    def window_address(self, name: str) -> int:
-        return self._window.address + self._offsets[name]
+    def addresses(self, name: str) -> list[int]:
+        """Where the tensor lies in each window."""
+        return [window.address + self._offsets[name] for window in (self._window, self._own_window)]
 
     def is_in_window(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._window.address < len(self._window.bytes)
+        return self._window.holds(tensor.data_ptr()) or self._own_window.holds(tensor.data_ptr())
 
     def flat(self, dtype: torch.dtype) -> Tensor:
         """The whole window as one vector. :meth:`start` locates a tensor in it."""
@@ -114,20 +116,24 @@ class Arena:
 
     def make_private(self) -> None:
         """Copies a page of the window only when it is written. Other pages still show later shared writes."""
-        self._window.remap(mmap.MAP_PRIVATE)
-        self.is_private = True
+        self._remap(mmap.MAP_PRIVATE)
 
     def make_shared(self) -> None:
-        """Drops this worker's private writes."""
-        self._window.remap(mmap.MAP_SHARED)
-        self.is_private = False
+        self._remap(mmap.MAP_SHARED)
 
     def hand_over(self, window: Tensor) -> Tensor:
         """Memory of the worker's own for a tensor of the window, when the arena will never be written again.
 
         A large one stays mapped copy-on-write instead of being cloned, so that a table exists once for all workers.
         """
-        return window if self.is_private and window.nbytes >= LARGE else window.clone()
+        is_own = self.is_private or not self._window.holds(window.data_ptr())
+        return window if is_own and window.nbytes >= LARGE else window.clone()
+
+    def _remap(self, visibility: int) -> None:
+        """Drops this worker's private writes, in both windows."""
+        self._window.remap(visibility)
+        self.is_private = visibility == mmap.MAP_PRIVATE
+        self._own_window.remap(mmap.MAP_PRIVATE)
 
     def _tensor(self, mapping: memoryview, name: str) -> Tensor:
         spec = self.specs[name]

@@ -42,6 +42,9 @@ class Window:
         self.bytes = memoryview(room)[skip : skip + file.size]
         self.remap(mmap.MAP_SHARED)
 
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < len(self.bytes)
+
     def remap(self, visibility: int) -> None:
         call = ctypes.CDLL(None, use_errno=True).mmap
         call.restype = ctypes.c_void_p

@@ -27,7 +27,8 @@ def differs(left: Tensor, right: Tensor) -> Tensor:
 
 
 def as_bits(values: Tensor) -> Tensor:
-    """A view as signed integers, for which torch has all kernels."""
+    """A view as signed integers, for which torch has all kernels. A complex number is two of them."""
+    values = torch.view_as_real(values) if values.is_complex() else values
     return values.view(_INTEGERS[values.itemsize])
 
 

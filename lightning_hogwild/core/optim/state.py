@@ -9,9 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.inventory import TensorRef
-from lightning_hogwild.core.copies.signs import after_gradients
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.optim import formulas
+from lightning_hogwild.core.optim.hooks import after_gradients
 from lightning_hogwild.core.optim.slot import Slot
 from lightning_hogwild.core.workers.team import Team
 

@@ -1,0 +1,82 @@
+"""Looks at a few elements of many tensors in one call, which is enough to see most changes."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+from lightning_hogwild.core.copies.inventory import MoveDetector, TensorRef
+from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.merge.mixing import as_bits
+
+MOST_SAMPLES = 1024  # For each tensor. A smaller one is sampled whole.
+
+
+class Samples:
+    """The bits of evenly spaced elements of some tensors on one device. Nothing here reads from that device."""
+
+    def __init__(self, refs: Sequence[TensorRef], arena: Arena) -> None:
+        self._refs, self._specs = refs, [arena.specs[ref.name] for ref in refs]
+        self._device = refs[0].tensor.device if refs else torch.device("cpu")
+        self._strides = list(map(_stride, self._specs))
+        # `torch.cat` is quick only for tensors of one type, so the samples are in the order of their width.
+        self._order = sorted(range(len(refs)), key=lambda index: _width(self._specs[index]))
+        self.sizes = [-(-_length(spec) // stride) for spec, stride in zip(self._specs, self._strides, strict=True)]
+        ends = dict(zip(self._order, accumulate(self.sizes[index] for index in self._order), strict=True))
+        bounds = [(ends[index] - size, ends[index]) for index, size in enumerate(self.sizes)]
+        self._starts, self._ends = torch.tensor(bounds, dtype=torch.int64, device=self._device).view(-1, 2).t().clone()
+        self._detector: MoveDetector | None = None
+
+    def take(self) -> Tensor:
+        self._locate()
+        parts = [torch.cat(views) for views in self._views] or [self._starts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def count(self, marked: Tensor) -> Tensor:
+        """How many of each tensor's samples are marked."""
+        totals = torch.nn.functional.pad(marked.cumsum(0), (1, 0))
+        return totals[self._ends] - totals[self._starts]
+
+    def checksum(self, index: int) -> Tensor:
+        """Of all the tensor's bits. It takes a pass over them."""
+        self._locate()
+        bits = self._bits[index]
+        return bits.sum(dtype=bits.dtype).long()
+
+    def _locate(self) -> None:
+        """Follows the tensors, which user code may have moved."""
+        if self._detector and self._detector.nothing_moved():
+            return
+        self._bits = [self._flatten(ref, spec) for ref, spec in zip(self._refs, self._specs, strict=True)]
+        views = [self._bits[index][:: self._strides[index]] for index in self._order]
+        self._views = [list(group) for _, group in groupby(views, lambda view: view.dtype)]
+        found = [ref.store.get(ref.key) for ref in self._refs]
+        are_views = all(t is not None and t.data_ptr() == b.data_ptr() for t, b in zip(found, self._bits, strict=True))
+        self._detector = MoveDetector(self._refs) if are_views else None
+
+    def _flatten(self, ref: TensorRef, spec: TensorSpec) -> Tensor:
+        """In the shared model's order. A buffer that has been resized or removed reads as zeros."""
+        tensor = ref.store.get(ref.key)
+        if tensor is None or not spec.fits(tensor) or tensor.device != self._device:
+            tensor = torch.zeros(spec.shape, dtype=spec.dtype, device=self._device)
+        dimensions = sorted(range(len(spec.shape)), key=lambda dimension: -spec.stride[dimension])
+        return as_bits(tensor.data.permute(dimensions)).reshape(-1)
+
+
+def _width(spec: TensorSpec) -> int:
+    return spec.dtype.itemsize // (1 + spec.dtype.is_complex)
+
+
+def _length(spec: TensorSpec) -> int:
+    return spec.numel * (1 + spec.dtype.is_complex)
+
+
+def _stride(spec: TensorSpec) -> int:
+    """One that shares no factor with the shape, so that the samples don't all lie in a few columns."""
+    length = _length(spec)
+    stride = -(-length // MOST_SAMPLES)
+    while math.gcd(stride, length) > 1:
+        stride += 1
+    return stride
