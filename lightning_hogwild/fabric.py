@@ -111,7 +111,6 @@ class _Hogwild(Workers, FabricHooks):
             self._checked.add(id(optimizer))
             if problem := settings.find_unshared([optimizer], self._modules):
                 warnings.warn(f"{problem} Put it in a module, and pass that to `fabric.setup`.", stacklevel=1)
-        loop.count_edits_once()
         result = super().optimizer_step(optimizer, **kwargs)
         loop.step(optimizer)
         return result
@@ -142,10 +141,7 @@ class _Hogwild(Workers, FabricHooks):
             return super().load_checkpoint(*args, **kwargs)
 
     def _meeting(self, name: str) -> AbstractContextManager[None]:
-        if self._loop is None:
-            return nullcontext()
-        self._loop.count_edits_once()
-        return self._loop.meeting(name)
+        return self._loop.meeting(name) if self._loop else nullcontext()
 
     def _check_settings(self) -> None:
         settings.check_trainer_settings(self, self._options, syncs_batchnorm=False)
@@ -184,8 +180,6 @@ class _Hogwild(Workers, FabricHooks):
         if loop is None:
             return
         self._running.remove(self)
-        if error is None:
-            loop.count_edits_once()
         if error is None and loop.steps_since_meeting and self.is_global_zero:
             warnings.warn(
                 "No meeting point came after the last step, so each worker's model lacked the others' last updates. "

@@ -58,7 +58,7 @@ EVERYWHERE = devices("cpu", "cpu with overlap", "inline", "staged", "cuda")
 
 
 def exchanges_are_ready(module):
-    return all(copies.is_ready(optimized=False) for copies in module.trainer.strategy._session.model.exchanger._dense)
+    return all(copies.is_ready(may_wait=False) for copies in module.trainer.strategy._session.model.exchanger._dense)
 
 
 class OwnRows(Tallying):

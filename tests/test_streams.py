@@ -101,7 +101,7 @@ def test_the_training_thread_never_waits_for_the_device(pins):
         )
         for _ in range(STEPS):
             worker.store["weight"].data.add_(1)
-            assert worker.copies.is_ready(optimized=True)  # The device has work queued, so the exchange gets its time.
+            assert worker.copies.is_ready()  # The device has work queued, so the exchange gets its time.
             worker.exchange()
         return waiters
 
@@ -114,7 +114,7 @@ def test_a_device_that_has_run_out_of_work_does_not_wait_for_a_slow_exchange():
         worker, go = lone_worker(arena_of(weight=torch.zeros(ELEMENTS))), threading.Event()
         worker.merged = lambda is_whole: go.wait(30)
         worker.exchange()
-        ready = worker.copies.is_ready(optimized=True)
+        ready = worker.copies.is_ready()
         go.set()
         return ready
 

@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import sys
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -25,10 +24,9 @@ _MOST_UNTOLD = 100  # Optimizer steps without a call of `step`.
 _STUCK_FOR = 3.0  # Seconds. Workers hear of each other's collectives a little late.
 _END = "the end of its training"
 _TELL = (
-    "so no other worker sees them. Call `run.step()` after each `optimizer.step()`. Under Fabric, update the weights "
-    "by `step()` on the optimizer that `fabric.setup` returns."
+    "so it can't keep the workers in step. Call `run.step()` after each `optimizer.step()`. Under Fabric, update the "
+    "weights by `step()` on the optimizer that `fabric.setup` returns."
 )
-_LOOPS: dict[nn.Module, "Loop"] = {}  # For a hook, which must hold no loop: it is copied and pickled with its layer.
 
 
 class Loop:
@@ -47,13 +45,11 @@ class Loop:
         self._stepped: set[Optimizer] = set()
         self._steps_for: WeakKeyDictionary[Optimizer, set[Optimizer]] = WeakKeyDictionary()
         self._inherited: list[tuple[Tensor, Tensor]] = []  # A tensor, and the memory that it came with.
-        self._edit_ticket: int | None = None  # Who draws it is the first to edit. None once this worker has stepped.
         self._limit = None
         if options.max_lead not in (None, math.inf):
             self._limit = LeadLimit(options.max_lead, 1, 0, [math.inf] * session.team.size)
         self._undo = ExitStack()
         self._undo.callback(session.close)
-        self._load_hooks = self._undo.enter_context(ExitStack())  # Not at meeting points, where modules are pickled.
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_any_optimizer))
 
     @property
@@ -86,7 +82,7 @@ class Loop:
         self._train_on(name)
 
     def step(self, optimizer: Optimizer | None = None) -> None:
-        """Exchanges the parameters of the optimizers that have stepped since the last call, or all if none has."""
+        """Counts a step. Weights that are updated without an optimizer's ``step`` are exchanged here."""
         session, stepped = self._session, self._stepped
         if not session.training:
             raise RuntimeError("Only rank 0's changes count inside a meeting point. Train outside of that block.")
@@ -95,16 +91,10 @@ class Loop:
         session.step(stepped=stepped)
         stepped.clear()
         self.steps_since_meeting += 1
-        self._untold_steps, self._edit_ticket, self._was_told = 0, None, True
+        self._untold_steps, self._was_told = 0, True
         if self._limit:
             session.team.set_position(self.steps_since_meeting)
             session.keep_within(self._limit)
-
-    def count_edits_once(self) -> None:
-        """Call it before a step or a meeting point, where users can't put their edits of the weights inside one."""
-        first, self._edit_ticket = self._edit_ticket, None
-        if first is not None and not (self.in_meeting or self._untold_steps):
-            self._session.model.exchanger.count_edits_once(lambda: self._session.tickets.take() == first)
 
     def end(self, error: BaseException | None) -> None:
         """Leaves all workers with the same weights, or after an ``error`` stops them all."""
@@ -136,10 +126,9 @@ class Loop:
             if self._untold_steps and not self._was_told:
                 raise RuntimeError(f"Hogwild was told of none of this worker's optimizer steps, {_TELL}")
             with torch.inference_mode(False):
-                self._session.flush()
+                self._session.flush(before_meeting=True)
                 self._wait_for_all(name)
                 self._session.enter_meeting()
-            self._load_hooks.close()
 
     def _train_on(self, name: str) -> None:
         session = self._session
@@ -147,16 +136,8 @@ class Loop:
         self.steps_since_meeting = self._untold_steps = 0
         session.team.set_position(0)
         self._wait_for_all(f"the end of {name}")
-        self._edit_ticket = session.tickets.taken
         with torch.inference_mode(False):  # An optimizer can't update tensors that were made in that mode.
-            session.model.exchanger.separate(self.optimizers)
             session.start(self.optimizers, own_rng=False)
-        trained = _ids(self.optimizers)
-        for layer in session.model.module.modules():
-            if not trained.isdisjoint(map(id, layer.parameters(recurse=False))):
-                _LOOPS[layer] = self
-                self._load_hooks.callback(_LOOPS.pop, layer, None)
-                self._load_hooks.enter_context(layer.register_load_state_dict_post_hook(_warn_of_loading))
 
     def _wait_for_all(self, name: str) -> None:
         team, stuck_since = self._session.team, math.inf
@@ -210,16 +191,6 @@ class Loop:
             if tensor.is_cpu or not tensor.untyped_storage().resizable():
                 self._inherited.append((tensor, tensor.data))
                 tensor.data = tensor.data.clone()
-
-
-def _warn_of_loading(layer: nn.Module, _: object) -> None:
-    """Each worker's jump to the loaded weights would be merged as if it were an update."""
-    if layer in _LOOPS and _LOOPS[layer].steps_since_meeting:
-        warnings.warn(
-            "Weights that you load between two steps get mixed with the other workers' updates. To restore a model, "
-            "load it inside `run.meeting()`, or under Fabric by `fabric.load` or after `fabric.barrier()`.",
-            stacklevel=1,
-        )
 
 
 def _ids(optimizers: Sequence[Optimizer]) -> set[int]:

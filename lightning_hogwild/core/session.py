@@ -17,6 +17,7 @@ from lightning_hogwild.core.nodes.mirror import Mirror, StoreTickets
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrite
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
+from lightning_hogwild.core.stepping import Stepper
 from lightning_hogwild.core.workers.deaths import Deaths
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
 from lightning_hogwild.core.workers.lead import LeadLimit
@@ -111,12 +112,17 @@ class Session:
     def share(self, module: nn.Module) -> None:
         """Makes the shared model from rank 0's module, and gives every worker's module its values."""
         self._model = SharedModel(module, self.team, self._options, self._device, self._link.broadcast)
+        self._stepper = Stepper(self._model, self.team, self._foreign, self._optimizer_state)
 
-    def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True) -> None:
-        """Ends a meeting point. Without ``own_rng``, the random streams stay the common ones for now."""
+    def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True, position: int | None = 0) -> None:
+        """Ends a meeting point. Without ``own_rng``, the random streams stay the common ones for now.
+
+        All workers go on from the same ``position``, or with None each from where it was.
+        """
         model, self._optimizers, first = self.model, optimizers, not self.model.has_trained
         self._foreign.start(optimizers, model.module)
         model.start(optimizers, may_overwrite(optimizers, model.module))
+        self._stepper.start(optimizers, position)  # Before the shared state's hooks, which then run first.
         self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), model.refs, model.aliased_names)
         self._link.start(model.arena, model.refs, model.exchanger.dirty_rows, model.stepped_names)
         self.team.barrier()  # A fast worker must not train while another still reads the shared model.
@@ -134,24 +140,17 @@ class Session:
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
 
-    def step(self, *, optimized: bool = True, stepped: Collection[Optimizer] = ()) -> None:
-        """Call it after each batch. It exchanges local copies if that is due, and never waits for another worker.
+    def begin_batch(self, position: int, on_update: Callable[[], None]) -> None:
+        """For a loop whose batches come out of turn. ``on_update`` runs between an update and its exchange."""
+        self._stepper.position, self._stepper.on_update = position, on_update
 
-        After ``model.exchanger.separate``, it leaves alone the parameters of the optimizers that haven't ``stepped``.
+    def step(self, *, optimized: bool = True, stepped: Collection[Optimizer] = ()) -> None:
+        """Call it after each batch. It never waits for another worker.
+
+        Local copies are exchanged inside the optimizers' steps, or here if the weights are updated in another way. It
+        then leaves alone the parameters of the optimizers that haven't ``stepped``.
         """
-        model = self.model
-        model.after_batch(optimized=optimized)
-        model.copy_written()
-        if optimized:
-            self._foreign.after_step(stepped)
-        lanes = model.exchanger.count_batch(optimized=optimized, stepped=stepped)
-        if lanes and self._foreign.can_judge(model):
-            start = time.perf_counter()
-            with self._foreign.following(model):
-                ended = model.exchanger.advance(lanes, optimized=optimized)
-            if ended:
-                self._optimizer_state.exchange()
-            self.stats.exchanging += time.perf_counter() - start
+        self._stepper.after_batch(optimized=optimized, stepped=stepped)
         self.team.check()
 
     def mark(self, mark: int) -> None:
@@ -176,19 +175,17 @@ class Session:
         self.stats.waiting += time.perf_counter() - start
         return not team.called
 
-    def flush(self) -> None:
-        """Brings all of this worker's changes to the shared model, and takes the others'. Waits only for locks."""
-        start = time.perf_counter()
-        with self._foreign.following(self.model):
-            self.model.flush()
-        self._optimizer_state.exchange()
-        self.stats.exchanging += time.perf_counter() - start
+    def flush(self, *, before_meeting: bool = False) -> None:
+        """Brings all of this worker's changes to the shared model, and takes the others'. Waits only for locks.
+
+        ``before_meeting`` lets an edit that the others have yet to make wait for :meth:`enter_meeting`.
+        """
+        self._stepper.flush(may_hold=before_meeting)
 
     def pull(self) -> None:
         """Readies the module and the optimizers for a checkpoint outside a meeting point. Call it after a flush."""
         self.model.non_finite.scan()  # This checkpoint might replace the last good one.
-        with self._foreign.following(self.model):
-            self.model.exchanger.pull(training=True)
+        self._stepper.pull()
         self._foreign.before_checkpoint()
         self._optimizer_state.pull()
 
@@ -203,10 +200,11 @@ class Session:
         """Starts a meeting point. Every worker must have flushed, and waited for the others after that."""
         self.rng.use_common()
         self.training = False
+        self._stepper.stop()
         self.model.end_training()
         self._link.finish()
         self._optimizer_state.enter_meeting()  # First, so that a rescue has the shared state if the model is refused.
-        with self._foreign.following(self.model):
+        with self._foreign.following(self.model), self._stepper.keeping_constraints():
             self.model.enter_meeting()
         self._foreign.enter_meeting()
 
@@ -249,6 +247,7 @@ class Session:
             self.rng.use_common()
         self._foreign.release()
         if model is not None:
+            self._stepper.release()
             with suppress(*ignored):
                 self._link.close()
                 model.release()
@@ -261,7 +260,7 @@ class Session:
             dist.destroy_process_group()
 
     def _meet(self) -> None:
-        self.flush()
+        self.flush(before_meeting=True)
         self.team.barrier()
         self.enter_meeting()
 

@@ -40,8 +40,8 @@ class Reading(NamedTuple):
 class Stopwatch:
     """Divides the time from the end of one batch to the end of the next.
 
-    Under Hogwild the stats say how much of the gap between two batches was exchanging and waiting, and the rest is
-    loading. Under DDP only a comparison of the ranks' laps shows the waiting, so the last ones are kept.
+    Under Hogwild the stats say how much was exchanging and waiting. The rest is computing within a batch, and loading
+    between two. Under DDP only a comparison of the ranks' laps shows the waiting, so the last ones are kept.
 
     Args:
         stats: Hogwild's totals, if there are any.
@@ -59,13 +59,13 @@ class Stopwatch:
         self._origin: float | None = None
         self._gradients_done: float | None = None
         self._backward_end: float | None = None
-        self._reducing = 0.0
+        self._reducing = self._exchanging_at_start = 0.0
         self._synchronising = self._awaits_buffers = False
 
     def start_batch(self, *, awaits_buffers: bool = False) -> None:
         self._synchronising = self._figures.batches % _CYCLE < _BURST
         self._awaits_buffers, self._reducing, self._backward_end = awaits_buffers, 0.0, None
-        self._start = self._now()
+        self._start, self._exchanging_at_start = self._now(), self._stats.exchanging
 
     def start_backward(self, loss: Tensor) -> None:
         """Under DDP, arranges to learn when this rank has its gradients, before it waits for the others'."""
@@ -85,8 +85,9 @@ class Stopwatch:
         figures, start, end = self._figures, self._start, self._now()
         exchanging, waiting = self._read_stats()
         previous_end = start if self._end is None else self._end
-        gap = max(start - previous_end - exchanging - waiting, 0.0)
-        computing = end - start - self._reducing
+        in_batch = self._stats.exchanging - self._exchanging_at_start
+        gap = max(start - previous_end - (exchanging - in_batch) - waiting, 0.0)
+        computing = end - start - in_batch - self._reducing
         # A burst's first batch follows work that the device had yet to do.
         if self._synchronise is None or 0 < figures.batches % _CYCLE < _BURST:
             self._timed += 1
@@ -97,7 +98,7 @@ class Stopwatch:
             lap = Lap(previous_end - origin, start - origin, gap, computing, self._reducing, self._awaits_buffers)
             self._laps.append(lap)
         else:
-            self._untimed_seconds += gap + exchanging + end - start
+            self._untimed_seconds += gap + exchanging + computing + self._reducing
         if reduced and self._backward_end is not None:
             self._origin = self._backward_end
         elif self._origin is None:

@@ -79,6 +79,7 @@ class BatchSource(ABC):
 
     def _train(self, fetcher: Any) -> bool:
         """Says whether there was a batch."""
+        self._session.begin_batch(self._loop.position, self._loop.after_optimizer_step)
         if trained := self._loop.train(fetcher):
             self._session.step(optimized=self._loop.optimized)
         return trained

@@ -85,7 +85,7 @@ class EpochDriver:
         loop, source, team = self.loop, self._source, self._team
         team.set_position(self._trained_up_to())
         limit, resumed = self._lead_limit(), self.stages.resumed
-        self._session.start(self._trainer.optimizers, own_rng=source.has_shuffled)
+        self._session.start(self._trainer.optimizers, own_rng=source.has_shuffled, position=loop.position)
         self.stages.enter(Stage.TRAINING)
         self.stages.resumed, self._has_communicated = None, False
         loop.leave_meeting()
@@ -119,7 +119,7 @@ class EpochDriver:
     def pause_in_batch(self) -> bool:
         """Returns False if there was no pause, because another worker waits for this one in a collective."""
         self.remember_collectives()
-        self._session.flush()
+        self._session.flush(before_meeting=True)
         report = Report(self.loop.position, meet_at=self._meet_at, wants_pause=True)
         if self._session.roll_call(lambda: report, self._team.stuck_in_collective) is None:
             return False
@@ -188,7 +188,7 @@ class EpochDriver:
         """Returns the decision to meet, or None if this worker is to train on."""
         refuse_collectives_in_steps(self._team)
         self.remember_collectives()
-        self._session.flush()
+        self._session.flush(before_meeting=True)
         while True:
             with self._waiting():
                 decision = self._session.roll_call(self._full_report, self._should_leave_roll_call)
@@ -212,7 +212,7 @@ class EpochDriver:
         with self._waiting():
             self._session.enter_meeting()
         self.checkpoints.save_due(at_one_step=False)
-        self._session.start(self._trainer.optimizers, own_rng=self._source.has_shuffled)
+        self._session.start(self._trainer.optimizers, own_rng=self._source.has_shuffled, position=None)
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from lightning_hogwild.core.copies.layout import Layout
 from lightning_hogwild.core.copies.local_copy import LocalCopy
@@ -27,7 +28,7 @@ class DenseCopies:
     """:meth:`start` an exchange, and :meth:`finish` it: at once, or if it :attr:`overlaps`, after the next step."""
 
     def __init__(self, layout: Layout, locks: Locks, team: Team, overlap: bool | None, *, pinned: bool) -> None:
-        self._layout, self._team = layout, team
+        self._layout, self._team, self.device = layout, team, layout.device
         with self._explaining_lack_of_memory():
             self._transfer: Transfer = HostTransfer(locks)
             if layout.device.type != "cpu":
@@ -38,38 +39,50 @@ class DenseCopies:
             self._copies = layout.build(late=self.overlaps)
         self._job: Future[list[LocalCopy]] | None = None
         self._unsent = _NO_STEPS  # Those of the last exchanges, if a busy lock kept part of their change back.
+        self.has_met_jump = False
 
     def keep_until_meeting(self) -> None:
         self._copies = list(map(MixedCopy.keep_private, self._copies))
 
     @property
-    def parameters(self) -> list[LocalCopy]:
-        return [copy for copy in self._copies if not copy.is_buffer]
+    def exchanged(self) -> list[LocalCopy]:
+        """Those that take part in the exchanges between meeting points."""
+        return [copy for copy in self._copies if not copy.is_kept]
 
-    def start(self, steps: Steps, merged: Callable[[bool], None], *, kept: bool = False) -> None:
-        """Exchanges the change of these ``steps``. It then tells ``merged`` whether all of it has arrived."""
+    def start(
+        self, steps: Steps, merged: Callable[[bool], None], *, kept: bool = False, calm: Tensor | None = None
+    ) -> None:
+        """Exchanges the change of these ``steps``. It then tells ``merged`` whether all of it has arrived.
+
+        If ``calm`` turns out to be 0, the change holds a jump. Nothing is merged then, and :attr:`has_met_jump` is set.
+        """
         steps = Steps(steps.own + self._unsent.own, steps.others + self._unsent.others, steps.final)
         late, transfer, streams = self.overlaps and not steps.final, self._transfer, self._transfer.streams
-        copies = [copy for copy in self._copies if copy.is_kept == kept and (steps.final or copy.is_due())]
-        measured = {copy: amount for copy in copies if (amount := copy.begin(steps)) is not None}
-        amounts, snapshot_taken = transfer.send_to_host(list(measured.values())), streams.mark()
+        free = [copy for copy in self._copies if copy.is_kept == kept and not copy.is_held]
+        holds_steps = any(copy.is_held and not (copy.is_buffer or copy.is_frozen) for copy in self._copies)
+        copies = [copy for copy in free if steps.final or copy.is_due()]
+        measured = {copy: amount for copy in copies if (amount := copy.begin(steps, calm)) is not None}
+        numbers = transfer.send_to_host([*measured.values(), *([] if calm is None else [calm])])
+        snapshot_taken = streams.mark()
         should_retry = self._team.keep_waiting_for_lock if steps.final else lambda waited: waited < transfer.patience
 
         def merge() -> list[LocalCopy]:
             snapshot_taken.synchronize()  # The host waits, not a side stream, so that no lock is held during a step.
-            for copy, amount in zip(measured, amounts, strict=True):
+            for copy, amount in zip(measured, numbers, strict=False):
                 copy.check(amount.item())  # Before any write, so that a bad update keeps the buffers out too.
-            busy = transfer.run(self._in_order(copies), should_retry)
-            is_whole = all(copy.is_buffer for copy, _ in busy)
+            tasks, is_calm = self._in_order(copies), calm is None or numbers[-1].item()
+            busy = transfer.run(tasks, should_retry) if is_calm else transfer.skip(tasks)
+            self.has_met_jump |= not is_calm
+            is_whole = not holds_steps and all(copy.is_buffer for copy, _ in busy)
             self._unsent = _NO_STEPS if is_whole else steps
             merged(is_whole)
             return copies
 
         self._job = streams.submit(merge) if late else done(merge())
 
-    def is_ready(self, *, optimized: bool) -> bool:
+    def is_ready(self, *, may_wait: bool = True) -> bool:
         """Whether :meth:`finish` would return at once."""
-        if self._job and optimized and not self._job.done():
+        if self._job and may_wait and not self._job.done():
             self._transfer.streams.wait_while_busy(self._job)
         return self._job is None or self._job.done()
 

@@ -1,18 +1,19 @@
 """Decides when a worker exchanges its local copies, and how: a sparse table by rows, and all else in flat spans."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.dense import DenseCopies
 from lightning_hogwild.core.copies.inventory import TensorRef
 from lightning_hogwild.core.copies.lane import Lane
 from lightning_hogwild.core.copies.layout import Layout, MergeSettings
-from lightning_hogwild.core.copies.local_copy import NotFiniteError
+from lightning_hogwild.core.copies.local_copy import LocalCopy, NotFiniteError
 from lightning_hogwild.core.copies.non_finite import NAN_REMEDY
 from lightning_hogwild.core.copies.rows import DirtyRows, RowCopy, changes_rows_alone
 from lightning_hogwild.core.copies.staleness import Staleness
@@ -40,18 +41,45 @@ class Exchanger:
         self._lane_of: dict[int, Lane] = {}  # By the id of a parameter. The others are in the common lane.
         self._dense_key: list[object] = []
         self._tables: dict[tuple[object, ...], RowCopy] = {}
-        self._interrupted = self._copies_parameters = False
+        self.is_interrupted = False  # Whether an error has left an exchange half done.
+        self._copies_parameters = False
         self._trained: set[int] = set()  # The ids of the parameters that an optimizer steps.
         self._averaged: set[int] = set()  # Those whose optimizer is schedule-free.
         self._has_untrained = self._keeps_private = False
-        self.staleness = Staleness(team, self._settings.period)
+        self.period, self.staleness = self._settings.period, Staleness(team, self._settings.period)
+        self.layouts = 0  # Rises when `editable` changes between two meeting points.
 
     @property
     def steps(self) -> int:
         """The optimizer steps that this worker has taken."""
         return self._common.steps
 
-    def is_stepped(self, parameter: torch.Tensor) -> bool:
+    @property
+    def steps_in_view(self) -> int:
+        """All workers' steps that this one's copies include."""
+        return self.steps + self._common.others_steps_seen
+
+    @property
+    def has_tables(self) -> bool:
+        return bool(self._tables)
+
+    @property
+    def has_met_jump(self) -> bool:
+        return any(copies.has_met_jump for lane in self._lanes for copies in lane.dense)
+
+    def forget_met_jump(self) -> None:
+        for copies in self._dense:
+            copies.has_met_jump = False
+
+    def editable(self) -> Iterator[tuple[TensorRef, LocalCopy | RowCopy, int]]:
+        """Each tensor with its copy and its index there. Left out are counters and statistics, which always change."""
+        for copy in (copy for copies in self._dense for copy in copies.exchanged):
+            for index, (ref, base) in enumerate(zip(copy.span.refs, copy.span.base.views, strict=True)):
+                if ref.is_parameter or not (ref.is_statistic or base.numel() == 1):
+                    yield ref, copy, index
+        yield from ((table.ref, table, 0) for table in self._tables.values())
+
+    def is_stepped(self, parameter: Tensor) -> bool:
         """Before the optimizers exist, it assumes the usual ones, so that the arrays are seldom made twice."""
         return id(parameter) in self._trained if self._trained else parameter.requires_grad
 
@@ -102,6 +130,7 @@ class Exchanger:
         assert self._arena is not None
         arena, self._dense_key = self._arena, [None]  # The next `tie` builds all anew.
         self._copies_parameters = self._has_untrained = True
+        self.layouts += 1
         in_order = sorted(refs, key=lambda ref: (str(ref.tensor.dtype), arena.start(ref.name)))
         for lane, copies in self._build(in_order, self._trained):
             lane.dense.insert(0, copies)
@@ -115,44 +144,46 @@ class Exchanger:
         if not self._copies_parameters:
             journal.publish(journal.marks)
 
-    def count_batch(self, *, optimized: bool, stepped: Collection[Optimizer] = ()) -> list[Lane]:
+    def count_step(self, stepped: Collection[Optimizer] = ()) -> list[Lane]:
         """Returns the lanes that :meth:`advance` has work for. With ``stepped``, only those optimizers' count."""
         busy = []
         for lane in self._lanes:
             if not (stepped and lane.optimizers and lane.optimizers.isdisjoint(stepped)):
-                lane.steps += optimized
-                lane.is_due |= optimized and (lane.steps + self._phase) % self._settings.period == 0
+                lane.steps += 1
+                lane.is_due |= (lane.steps + self._phase) % self.period == 0
                 if lane.is_due or lane.is_in_flight:
                     busy.append(lane)
         return busy
 
-    def advance(self, lanes: list[Lane], *, optimized: bool) -> bool:
+    def advance(self, lanes: list[Lane], calm: Mapping[torch.device, Tensor]) -> bool:
         """Finishes each lane's last exchange if it is ready, and starts the next if it is due. Says if one ended."""
-        self._check_for_collectives()
         ended = False
         for lane in lanes:
             if lane.is_in_flight:
-                if not all(copies.is_ready(optimized=optimized) for copies in lane.dense):
-                    is_overdue = optimized and lane.is_due
-                    self.staleness.overdue += is_overdue
-                    if not (is_overdue and self.staleness.is_too_old(lane.steps - lane.steps_merged)):
+                if not all(copies.is_ready() for copies in lane.dense):
+                    self.staleness.overdue += lane.is_due
+                    if not (lane.is_due and self.staleness.is_too_old(lane.steps - lane.steps_merged)):
                         continue
                 self._finish([lane])
                 ended = True
             if lane.is_due:
                 self.staleness.count_exchange(lane.steps - lane.steps_merged)
-                self._start(lane, final=False)
+                self._start(lane, calm, final=False)
                 ended |= not lane.is_in_flight
         return ended
 
+    def finish(self) -> None:
+        """Waits for the exchanges that are under way."""
+        if not self.is_interrupted:
+            self._finish(self._lanes)
+
     def flush(self) -> None:
-        """Brings every change so far to the shared model, and takes the others'."""
-        if self._interrupted:  # An error left the last exchange half done.
+        """Brings every change so far to the shared model, and takes the others'. It leaves out the held copies."""
+        if self.is_interrupted:
             return
-        self._check_for_collectives()
         self._finish(self._lanes)
         for lane in self._lanes:
-            self._start(lane, final=True)
+            self._start(lane, {}, final=True)
 
     def flush_kept(self) -> None:
         """Call it when all workers are at the same step, and so hold equal values if the module keeps them equal."""
@@ -162,20 +193,6 @@ class Exchanger:
                     copies.start(Steps(0, 0, final=True), lambda _: None, kept=True)
                     copies.finish()
 
-    def count_edits_once(self, is_first: Callable[[], bool]) -> None:
-        """For edits since a meeting point and before any step, which all workers make alike, as in loading weights."""
-        assert self._arena is not None
-        parts = [copy.arrays() for copies in self._dense for copy in copies.parameters]
-        parts += [table.arrays() for table in self._tables.values()]
-        edited = [(own, base, shared) for own, base, shared in parts if not torch.equal(own.to(base.device), base)]
-        writes = bool(edited) and is_first()
-        for own, base, shared in edited:
-            if writes:
-                with self._arena.locks.holding(shared):
-                    values, before = own.cpu(), base.cpu()
-                    shared.copy_(torch.where(shared == before, values, shared + (values - before).nan_to_num_(0)))
-            base.copy_(own)
-
     def pull(self, *, training: bool = False) -> None:
         """Takes the shared model's values into the copies."""
         for lane in self._lanes:
@@ -183,13 +200,14 @@ class Exchanger:
             for copies in lane.dense:
                 copies.pull(with_kept=not training)
             lane.total_steps_seen, lane.others_steps_seen = self.steps, self._team.others_steps()
+            lane.arrived = lane.steps, self._team.journal.marks
         for table in self._tables.values():
             table.pull()
 
     def release(self) -> None:
         try:
-            if self._interrupted:
-                self._interrupted = False
+            if self.is_interrupted:
+                self.is_interrupted = False
                 self.pull()
         finally:
             self._release_dense()
@@ -201,11 +219,12 @@ class Exchanger:
                 lane.tables = []
             self._tables, self.dirty_rows, self._arena, self._unpin = {}, None, None, None
 
-    def _check_for_collectives(self) -> None:
+    def check_for_collectives(self) -> None:
         """A module that communicates in its steps may keep its buffers equal by itself, and mixing would break that."""
         if self._has_untrained and not self._keeps_private and self._team.user_has_communicated():
-            self._finish(self._lanes)
+            self.finish()
             self._keeps_private = True
+            self.layouts += 1
             for copies in self._dense:
                 copies.keep_until_meeting()
 
@@ -254,9 +273,9 @@ class Exchanger:
             while lane.dense:
                 lane.dense.pop().release()
 
-    def _start(self, lane: Lane, *, final: bool) -> None:
+    def _start(self, lane: Lane, calm: Mapping[torch.device, Tensor], *, final: bool) -> None:
         steps = self._count_steps(lane, final=final)
-        team, own_steps, marks = self._team, self.steps, self._team.journal.marks
+        team, own_steps, lane_steps, marks = self._team, self.steps, lane.steps, self._team.journal.marks
         parts = len(lane.tables) + max(len(lane.dense), 1)
         whole: list[bool] = []
 
@@ -265,13 +284,15 @@ class Exchanger:
                 team.control.set(Field.MERGED, own_steps)
             whole.append(is_whole)
             if len(whole) == parts and all(whole) and self._copies_parameters:
-                team.journal.publish(marks)
+                lane.arrived = lane_steps, marks
+                behind = [other.arrived[1] for other in self._lanes if other.arrived[0] < other.steps]
+                team.journal.publish(min([marks, *behind]))
 
         later = [copies for copies in lane.dense if copies.overlaps and not final]
         with self._exchanging() if lane.tables or lane.dense else nullcontext():
             whole += [table.exchange(steps, team.keep_waiting_for_lock) for table in lane.tables]
             for copies in lane.dense:
-                copies.start(steps, merged)
+                copies.start(steps, merged, calm=calm.get(copies.device))
                 if copies not in later:
                     copies.finish()
         lane.is_due, lane.is_in_flight = False, bool(later)
@@ -287,7 +308,7 @@ class Exchanger:
 
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
-        self._interrupted = True
+        self.is_interrupted = True
         try:
             yield
         except NotFiniteError as error:
@@ -295,7 +316,7 @@ class Exchanger:
                 f"Rank {self._team.rank}'s update made the parameter '{error}' NaN or infinite. "
                 f"Those values were kept out of the shared model. {NAN_REMEDY}"
             ) from None
-        self._interrupted = False
+        self.is_interrupted = False
 
     def _count_steps(self, lane: Lane, *, final: bool) -> Steps:
         team, own, seen = self._team, lane.steps - lane.steps_merged, self._team.others_steps()

@@ -38,6 +38,10 @@ class TensorRef:
     def is_frozen(self) -> bool:
         return self.is_trainable and not self.tensor.requires_grad
 
+    @property
+    def is_statistic(self) -> bool:
+        return self.key in ("running_mean", "running_var")
+
     def holds(self, tensor: Tensor) -> bool:
         return self.store.get(self.key) is tensor
 

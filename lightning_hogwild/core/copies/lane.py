@@ -6,15 +6,14 @@ from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.dense import DenseCopies
 from lightning_hogwild.core.copies.rows import RowCopy
+from lightning_hogwild.core.workers.journal import Marks
 
 
 @dataclass(eq=False)
 class Lane:
-    """Under a Trainer there is one, which is exchanged between batches.
-
-    A hand-written loop has no such moment. When a GAN's discriminator has stepped, the generator's backward pass is
-    still to come, and needs the weights of its forward pass. So each optimizer's parameters have a lane, which is
-    exchanged after that optimizer's steps. The common lane has no optimizers, holds the rest, and counts every step.
+    """When a GAN's discriminator has stepped, the generator's backward pass may be still to come, and needs the weights
+    of its forward pass. So each of several optimizers has a lane for its parameters, which is exchanged in its own
+    steps. The common lane has no optimizers, holds the rest, and counts every step.
     """
 
     optimizers: frozenset[Optimizer] = frozenset()
@@ -26,4 +25,8 @@ class Lane:
     steps_merged: int = 0
     total_steps_seen: int = 0  # The common lane's steps, at this one's last exchange.
     others_steps_seen: int = 0
+    arrived: tuple[int, Marks] = (
+        0,
+        Marks(),
+    )  # Its steps that are wholly in the shared model, and the journal's marks then.
     has_exchanged: bool = False  # Since it last pulled.

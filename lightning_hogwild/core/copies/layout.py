@@ -12,7 +12,7 @@ from lightning_hogwild.core.copies.inventory import TensorRef
 from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy
 from lightning_hogwild.core.copies.mixed import MixedCopy
 from lightning_hogwild.core.copies.spans import BufferSpan, InPlaceSpan, Span, as_blocks
-from lightning_hogwild.core.copies.stepped import LateCopy, PromptCopy
+from lightning_hogwild.core.copies.stepped import LateCopy, Merging, PromptCopy
 from lightning_hogwild.core.copies.streams import SIDES
 from lightning_hogwild.core.copies.transfers import like
 from lightning_hogwild.core.memory.arena import Arena, padded
@@ -40,7 +40,7 @@ class Kind(Enum):
         if ref.is_trainable and ref.tensor.itemsize > 1:  # torch has no arithmetic in float8.
             # A frozen target network is often listed in the optimizer all the same.
             return (cls.FROZEN, cls.UNTRAINED, cls.TRAINED)[in_optimizer + ref.tensor.requires_grad]
-        return cls.STATISTIC if ref.key in ("running_mean", "running_var") else cls.BUFFER
+        return cls.STATISTIC if ref.is_statistic else cls.BUFFER
 
 
 class MergeSettings(NamedTuple):
@@ -111,7 +111,8 @@ class Layout:
                 copies.append(MixedCopy(span, fragments, own_spare, is_frozen=is_frozen, finite_only=finite_only))
             else:
                 weight = self._settings.weight or (1.0 if kind is Kind.AVERAGED else None)
-                copies.append((LateCopy if late else PromptCopy)(span, fragments, weight, is_frozen=is_frozen))
+                merging = Merging(weight, self._settings.workers, kind in (Kind.TRAINED, Kind.AVERAGED))
+                copies.append((LateCopy if late else PromptCopy)(span, fragments, merging, is_frozen=is_frozen))
         return copies
 
     def _runs(self, refs: Sequence[TensorRef], trained: Collection[int]) -> Iterator[tuple[Kind, list[TensorRef]]]:

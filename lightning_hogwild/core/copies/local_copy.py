@@ -41,6 +41,7 @@ class LocalCopy(ABC):
     def __init__(self, span: Span, fragments: Sequence[Fragment], *, is_frozen: bool) -> None:
         self.span, self.fragments, self.is_frozen = span, fragments, is_frozen
         self.is_buffer, self.is_kept = isinstance(span, BufferSpan), False
+        self.is_held = False  # Whether it stays out of the exchanges for now.
         self._holds_infinity = False  # As an attention mask does. Those elements never change.
         self._may_rest = span.base.blocks.numel() >= _SMALLEST_RESTING
         self._rest = self._turns_to_skip = 0
@@ -51,8 +52,11 @@ class LocalCopy(ABC):
         return self._turns_to_skip < 0 or any(tensor.requires_grad for tensor in self.span.tensors)
 
     @abstractmethod
-    def begin(self, steps: Steps) -> Tensor | None:
-        """Takes the snapshot. Returns a number for :meth:`check`, unless there is nothing to check."""
+    def begin(self, steps: Steps, calm: Tensor | None = None) -> Tensor | None:
+        """Takes the snapshot. Returns a number for :meth:`check`, unless there is nothing to check.
+
+        If ``calm`` is 0, the change holds a jump, and every fragment will be skipped.
+        """
 
     def check(self, amount: float) -> None:
         """``amount`` is 0 if nothing has changed, and not finite if the change isn't."""
@@ -90,9 +94,14 @@ class LocalCopy(ABC):
         span.write(span.local)
         self._holds_infinity = not self.is_buffer and not span.base.blocks.sum(1).isfinite().all()
 
-    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The values as they are now, as they were pulled, and in the shared model. Only between a pull and a step."""
-        return self._take_snapshot(), self.span.base.blocks, self.span.shared
+    def base_of(self, index: int) -> Tensor:
+        return self.span.base.views[index]
+
+    def rebase(self, index: int) -> None:
+        """Counts one tensor's change from its values now. No exchange may be under way."""
+        base, values = self.base_of(index), self.span.refs[index].tensor.data
+        base.copy_(values.view(base.dtype))
+        self._holds_infinity |= not self.is_buffer and bool(values.isinf().any())
 
     def _take_snapshot(self) -> Tensor:
         self.span.locate()

@@ -38,7 +38,7 @@ class MixedCopy(LocalCopy):
         return copy
 
     @override
-    def begin(self, steps: Steps) -> Tensor | None:
+    def begin(self, steps: Steps, calm: Tensor | None = None) -> Tensor | None:
         local, base = self._take_snapshot(), self.span.base.blocks
         self._is_late, self._has_changed, self._received = self._spare is not None and not steps.final, True, []
         if self._holds_infinity:  # A moving average makes NaN of an infinity.

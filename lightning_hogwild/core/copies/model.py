@@ -1,6 +1,7 @@
 """Ties each tensor of a worker's module to the shared model."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class SharedModel:
     def __init__(
         self, module: nn.Module, team: Team, options: Options, device: torch.device, to_nodes: Callable[[Arena], None]
     ) -> None:
-        self.module, self._team, self._options, self._device = module, team, options, device
+        self.module, self._team, self._options, self.device = module, team, options, device
         self._to_nodes = to_nodes
         self.exchanger = Exchanger(team, options, device)
         self.refs: dict[str, TensorRef] = {}
@@ -52,6 +53,16 @@ class SharedModel:
     def aliased_names(self) -> set[str]:
         return {ref.name for ref in self._aliases.refs}
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether any tensor is a local copy, or becomes one when it is written."""
+        return len(self.refs) > len(self._aliases.refs)
+
+    def locked(self) -> AbstractContextManager[bool]:
+        """Waits until no other worker's exchange writes, and keeps them all out."""
+        locks = self.arena.locks
+        return locks.attempt(locks.range_of(self.arena.shared_bytes()), self._team.keep_waiting_for_lock)
+
     def stepped_names(self) -> set[str]:
         tensors = {name: ref.tensor for name, ref in self.refs.items()}
         return {name for name, tensor in tensors.items() if tensor.requires_grad and self.exchanger.is_stepped(tensor)}
@@ -67,6 +78,7 @@ class SharedModel:
     def start(self, optimizers: Sequence[Optimizer], distrusted: Collection[int]) -> None:
         """Ends a meeting point. ``distrusted`` holds the ids of the parameters that an optimizer might overwrite."""
         owners = _owners_in(optimizers)
+        self.exchanger.separate(optimizers)
         unchanged = owners == self._owners and fingerprint(self.module) == self._tied_to
         self._owners, self._distrusted = owners, distrusted
         self._publish(None if unchanged else find_tensors(self.module, refuse_lazy=True))
@@ -74,7 +86,7 @@ class SharedModel:
 
     def describe(self, distrusted: Collection[int]) -> str:
         """How the parameters will be shared once the optimizers train them."""
-        period = self._options.period(self._team.size, self._device)
+        period = self._options.period(self._team.size, self.device)
         kinds = {self._is_alias(ref, distrusted) for ref in self.refs.values() if ref.tensor.requires_grad}
         how = " and ".join(name for kind, name in ((True, "aliases"), (False, "local copies")) if kind in kinds)
         size = sum(spec.numel * spec.dtype.itemsize for spec in self.arena.specs.values())
@@ -89,12 +101,11 @@ class SharedModel:
 
     def copy_written(self, *, thorough: bool = False) -> set[str]:
         """Makes local copies of the frozen parameters that this worker has written or unfrozen. Returns the written."""
-        frozen, locks = self._frozen, self.arena.locks
+        frozen = self._frozen
         suspects = (frozen.refs if thorough else frozen.suspects()) if frozen.refs else []
         if not (suspects := [ref for ref in suspects if frozen.is_written(ref) or ref.tensor.requires_grad]):
             return set()
-        # Another worker's write that is under way would look like this one's.
-        with locks.attempt(locks.range_of(self.arena.shared_bytes()), self._team.keep_waiting_for_lock):
+        with self.locked():  # Another worker's write that is under way would look like this one's.
             written = {ref.name: ref.tensor.data.clone() for ref in suspects if frozen.is_written(ref)}
             self.copy_frozen([ref.name for ref in suspects if ref.name in written or ref.tensor.requires_grad])
         for name, values in written.items():
@@ -106,11 +117,6 @@ class SharedModel:
         if refs := [ref for ref in self._frozen.refs if ref.name in names]:
             self._frozen = FrozenParameters([ref for ref in self._frozen.refs if ref.name not in names], self.arena)
             self._copy_from_now_on(refs)
-
-    def flush(self) -> None:
-        self.after_batch(optimized=False)
-        self.copy_written(thorough=True)
-        self.exchanger.flush()
 
     def give_up_aliases(self, parameters: Iterable[Tensor], reason: str) -> None:
         unsafe = set(map(id, parameters))
@@ -263,7 +269,7 @@ class SharedModel:
         for name, (spec, _) in layouts[0].items():
             if name not in refs or not spec.fits(refs[name].tensor):
                 path, _, key = name.rpartition(".")
-                self.module.get_submodule(path).register_buffer(key, spec.empty(self._device))
+                self.module.get_submodule(path).register_buffer(key, spec.empty(self.device))
         refs = find_tensors(self.module)
         return {name: refs[name] for name in layouts[0]}
 

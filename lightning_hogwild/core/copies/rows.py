@@ -54,6 +54,11 @@ class DirtyRows:
         for counts in self._others:
             counts[rows] = np.minimum(counts[rows], 254) + 1
 
+    def mark_for_all(self) -> None:
+        """Call it after writing the whole table."""
+        for counts in (self._own, *self._others):
+            np.maximum(counts, 1, out=counts)
+
     def put_back(self, rows: Rows, writes: Array) -> None:
         """Marks these rows again, after a merge that found the lock busy."""
         self._own[rows] = np.maximum(writes, 1)
@@ -108,7 +113,7 @@ class RowCopy:
     """
 
     def __init__(self, ref: TensorRef, arena: Arena, settings: MergeSettings, dirty_rows: DirtyRows) -> None:
-        self._ref, self._dirty, self._table, self._spec = ref, dirty_rows, ref.tensor, arena.specs[ref.name]
+        self.ref, self._dirty, self._table, self._spec = ref, dirty_rows, ref.tensor, arena.specs[ref.name]
         self._on_host = self._table.is_cpu
         if self._on_host:
             ref.point_at(self._spec.large().copy_(self._table.detach()))
@@ -119,6 +124,7 @@ class RowCopy:
         self._touched: list[Tensor] = []
         self._last_mention = np.zeros(len(self._table), dtype=np.int32)
         self._check_all = False
+        self.is_held = False  # Whether it stays out of the exchanges for now.
         self._hook = self._table.register_post_accumulate_grad_hook(self._note_rows)
         self._height = max(1, _CHUNK // self._spec.shape[1])
         chunk = self._spec._replace(shape=(self._height, self._spec.shape[1]))
@@ -131,6 +137,8 @@ class RowCopy:
         A final exchange also looks for changes that no gradient announced, and waits for the table's lock.
         """
         self._check_table()
+        if self.is_held:
+            return False
         self._steps, self._should_retry = steps, should_retry if steps.final else lambda seconds: False
         self._check_all |= steps.final
         own = self._own_rows()
@@ -153,10 +161,15 @@ class RowCopy:
         self._dirty.take()
         self._table.data.copy_(self._base.matrix.copy_(self._shared.matrix))
 
-    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The values as they are now, as they were after the last exchange, and in the shared model."""
-        self._check_table()
-        return self._table.data, self._base.matrix, self._shared.matrix
+    def base_of(self, index: int) -> Tensor:
+        return self._base.matrix
+
+    def rebase(self, index: int) -> None:
+        """Counts the table's change from its values now."""
+        self._base.matrix.copy_(self._table.data)
+
+    def mark_all_rows(self) -> None:
+        self._dirty.mark_for_all()
 
     def release(self) -> None:
         self._hook.remove()
@@ -164,7 +177,7 @@ class RowCopy:
             self._table.data = self._table.data.clone()
 
     def _check_table(self) -> None:
-        ref, table = self._ref, self._table
+        ref, table = self.ref, self._table
         if not ref.holds(table) or not self._spec.fits(table) or not table.is_contiguous():
             raise_moved(ref, table)
         if not self._on_host or table.data_ptr() != self._address:
@@ -235,7 +248,7 @@ class RowCopy:
             return difference
         # Either a bad update, or an infinity that the table has always held.
         if not difference.masked_fill_(base.isinf(), 0).isfinite().all():
-            raise NotFiniteError(self._ref.name)
+            raise NotFiniteError(self.ref.name)
         return difference
 
     def _write(self, rows: Rows, change: Tensor) -> bool:

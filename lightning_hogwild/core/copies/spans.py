@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hogwild.core.copies.inventory import MoveDetector, TensorRef, raise_moved
-from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.memory.arena import Arena, TensorSpec, padded
 from lightning_hogwild.core.merge.mixing import as_bits
 from lightning_hogwild.core.merge.rule import BLOCK
 
@@ -37,6 +37,12 @@ class Span:
     def over(self, memory: Tensor) -> Flat:
         """Lays these tensors out over some other memory."""
         return Flat(memory.view(self._vector.dtype)[: len(self._vector)], self._specs, self._starts)
+
+    def rows(self, index: int) -> slice:
+        """One tensor's blocks."""
+        start, spec = self._starts[index], self._specs[index]
+        per_block = BLOCK // (1 + spec.dtype.is_complex)
+        return slice(start // per_block, (start + padded(spec.numel)) // per_block)
 
     def locate(self) -> None:
         """Follows the tensors, which user code may have moved. Call it before each of the methods below."""

@@ -1,9 +1,11 @@
 """Local copies whose changes are an optimizer's steps, and so go through the merge rule.
 
 The span's ``base`` holds the tensors' values as the last exchange left them, so their change is what differs from it.
+The part of it that is known to be small edits is left out of the rule, and averaged over the workers.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +19,25 @@ _EXCHANGES_PER_SURVEY = 8  # What changes slowly, and takes a pass over the weig
 _EXCHANGES_PER_RESET = 16
 
 
+class Merging(NamedTuple):
+    weight: float | None  # The rule's fixed one, or None for `auto`.
+    workers: int
+    is_trained: bool  # A fixed rule also serves parameters that no optimizer steps.
+
+
 class SteppedCopy(LocalCopy):
-    def __init__(self, span: Span, fragments: Sequence[Fragment], weight: float | None, *, is_frozen: bool) -> None:
-        """``weight`` is the rule's fixed one, or None for ``auto``."""
+    def __init__(self, span: Span, fragments: Sequence[Fragment], merging: Merging, *, is_frozen: bool) -> None:
         super().__init__(span, fragments, is_frozen=is_frozen)
-        self._weight, self._exchanges = weight, 0  # Since the last pull.
+        self._weight, self._workers, self.is_trained = merging
+        self._exchanges = 0  # Since the last pull.
+        self._lengths: Tensor | None = None  # Of the last steps' change.
+        self.edits: dict[int, Tensor] = {}
+        """By the index of a tensor, the blocks in which someone adds up its edits. An exchange clears them."""
+
+    def longest_step(self, index: int) -> Tensor:
+        """The most that the steps of one exchange have lately changed a block of this tensor."""
+        lengths = self._lengths
+        return self.span.base.blocks.new_zeros(()) if lengths is None else lengths[self.span.rows(index)].max()
 
     @override
     def pull(self) -> None:
@@ -32,14 +48,26 @@ class SteppedCopy(LocalCopy):
     def _is_survey(self) -> bool:
         return self._exchanges < _EXCHANGES_PER_SURVEY or self._exchanges % _EXCHANGES_PER_SURVEY == 0
 
-    def _measure(self, change: Tensor, values: Tensor, steps: rule.Steps) -> Tensor:
-        """Counts an exchange, and works out the rule's factors for each block. Returns the amount of the change."""
+    def _measure(self, change: Tensor, sign: int, values: Tensor, steps: rule.Steps, calm: Tensor | None) -> Tensor:
+        """Counts an exchange, and works out the rule's factors for each block. Returns the amount of the change.
+
+        It scales the edits within ``change``, which holds the change times ``sign``, so that their mean arrives.
+        """
         self._exchanges += 1
+        edits = [(self.span.rows(i), blocks if calm is None else blocks.mul_(calm)) for i, blocks in self.edits.items()]
+        for rows, blocks in edits:
+            change[rows].sub_(blocks, alpha=sign)
         length = rule.lengths(self._without_infinity(change, values))
+        if steps.own:
+            self._lengths = length
         if self._weight is None:
             if self._is_survey:
                 self._longest = rule.longest_steps(values)
             self._factors = rule.factors(length, self._longest, steps.own, steps.effective_workers)
+        for rows, blocks in edits:
+            share = 1 - self._factors.held_back[rows] if self._weight is None else self._weight
+            change[rows].add_(blocks.div_(share * self._workers), alpha=sign)
+            blocks.zero_()
         return length.sum()
 
 
@@ -51,9 +79,9 @@ class PromptCopy(SteppedCopy):
     """
 
     @override
-    def begin(self, steps: rule.Steps) -> Tensor:
+    def begin(self, steps: rule.Steps, calm: Tensor | None = None) -> Tensor:
         base = self.span.base.blocks
-        amount = self._measure(self._take_snapshot().sub_(base), base, steps)
+        amount = self._measure(self._take_snapshot().sub_(base), 1, base, steps, calm)
         goes_ahead = self._weight is None and not steps.final and self._exchanges % _EXCHANGES_PER_RESET
         self._ahead = self._factors.ahead(late=False) if goes_ahead else None
         return amount
@@ -103,23 +131,24 @@ class LateCopy(SteppedCopy):
     ``stretch`` is 1 plus the way that the worker goes ahead. It is one number for a block, to spare the device a mask.
     """
 
-    def __init__(self, span: Span, fragments: Sequence[Fragment], weight: float | None, *, is_frozen: bool) -> None:
-        super().__init__(span, fragments, weight, is_frozen=is_frozen)
+    def __init__(self, span: Span, fragments: Sequence[Fragment], merging: Merging, *, is_frozen: bool) -> None:
+        super().__init__(span, fragments, merging, is_frozen=is_frozen)
         blocks = span.base.blocks
         self._stretch = blocks.new_ones(len(blocks), 1, dtype=rule.working_dtype(blocks.dtype))
         # Whether any of this worker's change to a block was contested. If not, the worker doesn't go ahead in it.
         self._is_contested = fragments[0].marks.new_zeros(len(blocks), 1)
 
     @override
-    def begin(self, steps: rule.Steps) -> Tensor:
+    def begin(self, steps: rule.Steps, calm: Tensor | None = None) -> Tensor:
         span = self.span
         span.locate()
         span.subtract_from(span.base)
         span.local, span.base = span.base, span.local
         negated, values = span.local.blocks, span.base.blocks
-        amount, self._final = self._measure(negated, values, steps), steps.final
+        amount, self._final = self._measure(negated, -1, values, steps, calm), steps.final
         if self._weight is None:
-            self._stretch = self._factors.ahead(late=True).mul_(0 if steps.final else self._is_contested).add_(1)
+            ahead = self._factors.ahead(late=True).mul_(0 if steps.final else self._is_contested)
+            self._stretch = (ahead if calm is None else ahead.mul_(calm)).add_(1)
         values.addcmul_(negated, self._stretch, value=-1)
         span.write(span.base)
         return amount
@@ -161,6 +190,11 @@ class LateCopy(SteppedCopy):
         if self._final:
             self.span.base.blocks.copy_(self.span.local.blocks)
             self.span.write(self.span.base)
+
+    @override
+    def rebase(self, index: int) -> None:
+        super().rebase(index)
+        self.span.local.views[index].copy_(self.base_of(index))
 
     def _mark_contested(self, fragment: Fragment, shared: Tensor) -> Tensor:
         """This is the very sum that made ``base``, so the two are equal to the bit where ``shared`` is what it was."""

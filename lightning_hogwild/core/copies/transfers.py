@@ -40,12 +40,16 @@ class Transfer(ABC):
         while busy and should_retry(time.monotonic() - start):
             time.sleep(_PAUSE)
             busy = self._round(busy)
-        if busy:
+        return self.skip(busy)
+
+    def skip(self, tasks: list[Task]) -> list[Task]:
+        """Leaves these fragments' changes where they are."""
+        if tasks:
             with self.streams.on_side(0):
-                for copy, fragment in busy:
+                for copy, fragment in tasks:
                     copy.skip_busy(fragment)
                 self.streams.mark().synchronize()
-        return busy
+        return tasks
 
     @abstractmethod
     def _round(self, tasks: Sequence[Task]) -> list[Task]:
@@ -95,7 +99,7 @@ class DeviceTransfer(Transfer):
 
     def __init__(self, locks: Locks, device: torch.device, spans: int, fragment_bytes: int, *, pinned: bool) -> None:
         self._fetched = [torch.empty(fragment_bytes, dtype=torch.uint8, device=device) for _ in range(SIDES)]
-        buffers = [pinning.pinned_bytes(4 * spans)] if has_streams(device) else [None]
+        buffers = [pinning.pinned_bytes(4 * (spans + 1))] if has_streams(device) else [None]
         if buffers[0] is not None and not pinned:
             buffers += [pinning.pinned_bytes(fragment_bytes) for _ in range(SIDES)]
         usable = [buffer for buffer in buffers if buffer is not None]

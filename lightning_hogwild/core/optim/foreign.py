@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.optim.formulas import KNOWN
-from lightning_hogwild.core.optim.guards import UndoDetector, refusing_collectives, warn_if_poor
+from lightning_hogwild.core.optim.guards import UndoDetector, warn_if_poor
 from lightning_hogwild.core.optim.search import Family
 from lightning_hogwild.core.optim.state import cannot_share
 from lightning_hogwild.core.optim.weight_copies import WeightCopies
@@ -21,9 +21,15 @@ _STEPS_JUDGED_AGAIN = 16
 
 def is_foreign(optimizer: Any, parameters: Sequence[Tensor]) -> bool:
     """torch's optimizers only add to the parameters that they were given, and never communicate."""
-    if not getattr(getattr(type(optimizer), "step", None), "__module__", "").startswith("torch.optim."):
-        return True
-    return not _ids(optimizer) <= set(map(id, parameters))
+    return not _is_stock(optimizer) or not _ids(optimizer) <= set(map(id, parameters))
+
+
+def shows_updates(optimizers: Sequence[Any], module: nn.Module) -> bool:
+    """Whether the module's weights change inside ``step``. Master weights of the user's own are copied after it."""
+    parameters = list(module.parameters())
+    stepped = set().union(*map(_ids, optimizers))
+    has_masters = any(_is_stock(one) and is_foreign(one, parameters) for one in optimizers)
+    return bool(optimizers) and not (has_masters and any(p.requires_grad and id(p) not in stepped for p in parameters))
 
 
 def may_overwrite(optimizers: Sequence[Any], module: nn.Module) -> set[int]:
@@ -84,46 +90,35 @@ class ForeignOptimizers:
             foreign.enter_meeting()
 
     def release(self) -> None:
-        while self._watched:
-            self._watched.popitem()[1].release()
+        self._watched = {}
 
 
 class _Foreign:
-    """Keeps its copies of the weights right, and refuses it if it communicates."""
+    """Keeps its copies of the weights right."""
 
     def __init__(self, optimizer: Any, parameters: Sequence[Tensor], team: Team, *, must_share: bool) -> None:
-        self.optimizer, self.parameters, self._team, self._must_share = optimizer, parameters, team, must_share
+        self.optimizer, self.parameters, self._must_share = optimizer, parameters, must_share
         self._name = type(optimizer).__name__
         warn_if_poor(optimizer, team)
         self.written = _may_write(optimizer, parameters)
         self.copies = WeightCopies(optimizer, parameters, set(map(id, self.written)), team)
         self._found: dict[str, Family] = {}
-        self._undo: ExitStack | None = None
         largest = max(self.written, key=lambda p: p.numel() * p.requires_grad, default=None)
         self._detector = None if largest is None else UndoDetector(largest, self._name)
 
     def after_step(self) -> None:
         self.copies.after_step()
-        self._wrap_step()
 
     def before_checkpoint(self) -> None:
-        self.release()  # Some optimizers save all their attributes.
         self.copies.before_checkpoint(self._found)
 
     def leave_meeting(self) -> None:
         self.copies.leave_meeting()
         if self._detector:
             self._detector.forget_last()
-        self._wrap_step()
 
     def enter_meeting(self) -> None:
-        self.release()
         self.copies.enter_meeting(self._found)
-
-    def release(self) -> None:
-        if self._undo:
-            self._undo.close()
-        self._undo = None
 
     @contextmanager
     def following(self, model: SharedModel) -> Iterator[None]:
@@ -138,11 +133,6 @@ class _Foreign:
             self._explain_sharing(has_copy=bool(found))
         with self.copies.following(found, steps), self._detector.watching() if self._detector else ExitStack():
             yield
-
-    def _wrap_step(self) -> None:
-        if self._undo is None:
-            self._undo = ExitStack()
-            self._undo.enter_context(refusing_collectives(self.optimizer, self._team))
 
     def _explain_sharing(self, *, has_copy: bool) -> None:
         if not has_copy:
@@ -159,6 +149,10 @@ def _may_write(optimizer: Any, parameters: Sequence[Tensor]) -> list[Tensor]:
     own = _ids(optimizer)
     has_others = not own <= set(map(id, parameters))
     return [p for p in parameters if id(p) in own or (has_others and p.requires_grad)]
+
+
+def _is_stock(optimizer: Any) -> bool:
+    return str(getattr(getattr(type(optimizer), "step", None), "__module__", "")).startswith("torch.optim.")
 
 
 def _ids(optimizer: Any) -> set[int]:

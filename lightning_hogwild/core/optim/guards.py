@@ -1,15 +1,14 @@
 """Catches the optimizers that Hogwild can't train with."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
-from types import MethodType
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_hogwild.core.optim.hooks import Call, wrapping_step
 from lightning_hogwild.core.optim.weight_copies import sample
 from lightning_hogwild.core.workers.team import Team
 
@@ -42,46 +41,25 @@ def warn_if_poor(optimizer: Any, team: Team) -> None:
         )
 
 
-@contextmanager
-def refusing_collectives(optimizer: Any, team: Team) -> Iterator[None]:
-    """Wraps the instance's ``step``, since many wrappers of other optimizers have no hooks."""
-    attributes, stock, count = vars(optimizer), optimizer.step, team.count_user_collectives
+def refusing_collectives(optimizer: Any, team: Team) -> AbstractContextManager[None]:
+    count, allowed = team.count_user_collectives, 0
 
-    @wraps(stock)
-    def step(_: object, *args: Any, **kwargs: Any) -> Any:
-        expected = count()
+    def run_closure(closure: Call) -> Any:  # The module's own collectives are allowed.
+        nonlocal allowed
+        before, result = count(), closure()
+        allowed += count() - before
+        return result
 
-        def counting(closure: Callable[..., Any]) -> Callable[..., Any]:
-            @wraps(closure)
-            def run(*args: Any, **kwargs: Any) -> Any:  # The module's own collectives are allowed.
-                nonlocal expected
-                before, result = count(), closure(*args, **kwargs)
-                expected += count() - before
-                return result
-
-            return run
-
-        args = tuple(counting(arg) if _is_closure(arg) else arg for arg in args)
-        result = stock(*args, **{key: counting(arg) if _is_closure(arg) else arg for key, arg in kwargs.items()})
-        if count() > expected:
+    def run_step(step: Call, has_closure: bool) -> Any:
+        before, result = count() - allowed, step()
+        if count() - allowed > before:
             raise ValueError(
                 f"{type(optimizer).__name__} communicates in its `step`, and so relies on DDP's equal gradients. "
                 "Under Hogwild, use its single-device form, or pass `strategy='ddp'`."
             )
         return result
 
-    before = {"step": attributes["step"]} if "step" in attributes else {}
-    attributes["step"] = method = MethodType(step, optimizer)  # A scheduler needs a method.
-    try:
-        yield
-    finally:
-        if attributes.get("step") is method:
-            del attributes["step"]
-            attributes.update(before)
-
-
-def _is_closure(argument: object) -> bool:
-    return callable(argument) and not isinstance(argument, torch.nn.Module)
+    return wrapping_step(optimizer, run_step, run_closure)
 
 
 class UndoDetector:

@@ -1,7 +1,16 @@
-"""Finds the moment at which an optimizer's update begins."""
+"""Finds the moments at which an optimizer's update begins and ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import MethodType
 from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+Call = Callable[[], Any]
 
 
 def after_gradients(function: Callable[[], None], args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -19,3 +28,44 @@ def after_gradients(function: Callable[[], None], args: Any, kwargs: Any) -> tup
     if len(args) > 1:
         return (args[0], closure_then_function, *args[2:]), kwargs
     return args, {**kwargs, "closure": closure_then_function}
+
+
+def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """It runs before those that are there already, such as the user's."""
+    handle: Any = optimizer.register_step_post_hook(hook)
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+    return handle  # type: ignore[no-any-return]
+
+
+@contextmanager
+def wrapping_step(
+    optimizer: Any, run_step: Callable[[Call, bool], Any], run_closure: Callable[[Call], Any]
+) -> Iterator[None]:
+    """Wraps the instance's ``step`` and its closure, since many wrappers of other optimizers have no hooks.
+
+    ``run_step`` is also told whether there is a closure.
+    """
+    attributes, stock = vars(optimizer), optimizer.step
+
+    def wrap(argument: Any) -> Any:
+        if not _is_closure(argument):
+            return argument
+        return wraps(argument)(lambda *args, **kwargs: run_closure(lambda: argument(*args, **kwargs)))
+
+    @wraps(stock)
+    def step(_: object, *args: Any, **kwargs: Any) -> Any:
+        has_closure = any(map(_is_closure, (*args, *kwargs.values())))
+        return run_step(lambda: stock(*map(wrap, args), **{key: wrap(arg) for key, arg in kwargs.items()}), has_closure)
+
+    before = {"step": attributes["step"]} if "step" in attributes else {}
+    attributes["step"] = method = MethodType(step, optimizer)  # A scheduler needs a method.
+    try:
+        yield
+    finally:
+        if attributes.get("step") is method:
+            del attributes["step"]
+            attributes.update(before)
+
+
+def _is_closure(argument: object) -> bool:
+    return callable(argument) and not isinstance(argument, nn.Module)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_hogwild.core.copies.inventory import TensorRef
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.optim import formulas
-from lightning_hogwild.core.optim.hooks import after_gradients
+from lightning_hogwild.core.optim.hooks import after_gradients, register_first_post_hook
 from lightning_hogwild.core.optim.slot import Slot
 from lightning_hogwild.core.workers.team import Team
 
@@ -75,8 +75,8 @@ class SharedOptimizerState:
             slot.load_window()
         for optimizer in {slot.optimizer for slot in slots.values()}:
             self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
-            after: Any = self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
-            after.hooks_dict_ref().move_to_end(after.id, last=False)  # The user's hooks must find the gradients back.
+            # The user's hooks must find the gradients back, and the exchange must find the update whole.
+            self._hooks.enter_context(register_first_post_hook(optimizer, self._after_step))
 
     def exchange(self) -> None:
         """Adds this worker's contributions. Call it after the parameters' exchange, which stops an update with NaN."""

@@ -1,0 +1,256 @@
+"""Takes one worker's edits from the watches to the shared model.
+
+An **edit** is any change to a local copy outside an optimizer's update. Small ones that recur, such as a clamp, are
+averaged over the workers by the exchange. A **jump** is a large or rare one, such as loaded weights or a new mask. It
+is written to the shared model once, however many workers make it in the same step.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from lightning_hogwild.core.copies.model import SharedModel
+from lightning_hogwild.core.edits.jump import Jump
+from lightning_hogwild.core.edits.ledger import Ledger
+from lightning_hogwild.core.edits.tracked import Tracked
+from lightning_hogwild.core.edits.watch import Watch
+from lightning_hogwild.core.memory.arena import Arena
+from lightning_hogwild.core.workers.team import Team
+
+BATCH = 512  # The moments in one batch.
+LONGEST_HOLD = 32  # Steps for which a jump waits for the other workers.
+_STEPS_UNREAD = 6  # Beyond the period, the most steps before an exchange has told the host of a jump on a device.
+
+
+class Edits:
+    """Call :meth:`open` when the user's code gets the weights, :meth:`close` when an optimizer does, and :meth:`judge`
+    before it updates them. Exchanges run only while this is closed.
+    """
+
+    def __init__(self, model: SharedModel, team: Team) -> None:
+        self._model, self._exchanger, self._team = model, model.exchanger, team
+        self._arena: Arena | None = None
+        self._tensors: dict[str, Tracked] = {}
+        self._watches: list[Watch] = []
+        self._constrained: set[str] = set()
+        self._jump: Jump | None = None
+        self._is_open = self._must_refresh = False
+        self._steps = self._layouts = 0
+        self._moments = deque([0], maxlen=model.exchanger.period + _STEPS_UNREAD)  # Of the last calls of `judge`.
+        self.writes_seen = 0
+        """The number of the last jump that the weights include. It doesn't rise at a flush."""
+        self._writes_fetched = 0
+        self.to_keep: set[str] = set()
+        """The constrained tensors. It is known from a flush until the next step."""
+        self._plan: list[tuple[Tracked, bool]] = []  # What the watches were made for.
+        self._warned: set[str] = set()
+
+    @property
+    def calm(self) -> dict[torch.device, Tensor]:
+        """For each device, a number that is 0 if a jump has happened there which the host doesn't know of yet."""
+        return {watch.device: watch.calm for watch in self._watches if not watch.is_on_host}
+
+    @property
+    def measures(self) -> bool:
+        """Whether any trained tensor has been edited."""
+        return any(is_measured for _, is_measured in self._plan)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether :meth:`after_exchange` has anything to do."""
+        return self._must_refresh or self._ledger.count != self._writes_fetched or self._exchanger.has_met_jump
+
+    def start(self, position: int | None) -> None:
+        """All workers call it, and then wait for each other. ``position`` is None after a pause within an epoch."""
+        if self._arena is not self._model.arena:
+            self._arena, self._ledger = self._model.arena, Ledger(self._model.arena, self._team.node)
+        if position is not None:
+            self._ledger.clear()
+            self._moments.clear()
+            self._moments.append(position * BATCH + 1)
+        self._ledger.set_checked(self._moments[-1])
+        self.to_keep.clear()
+        self.writes_seen = self._writes_fetched = self._ledger.count
+        self._follow_copies()
+        for watch in self._watches:
+            watch.forget()
+            if not watch.is_on_host:
+                watch.take_jumps(self._moments[-1])
+
+    def open(self) -> None:
+        if not self._is_open:
+            if self._layouts != self._exchanger.layouts:
+                self._handle_jumps(self._moments[-1])
+            self._is_open = True
+            for watch in self._watches:
+                watch.open()
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            for watch in self._watches:
+                watch.close()
+
+    def count_as_steps(self) -> None:
+        """For weights that are trained without an optimizer's ``step``. Nothing is watched until the next `open`."""
+        if self._is_open:
+            self.close()
+            for watch in self._watches:
+                watch.forget()
+
+    def judge(self, moment: int) -> None:
+        self._steps += 1
+        self.to_keep.clear()
+        self._exchanger.check_for_collectives()
+        # The host merges a table's rows, and waits for its device anyway.
+        may_wait = [w for w in self._watches if w.judge(moment) and (w.is_on_host or self._exchanger.has_tables)]
+        written = self._model.copy_written()
+        if written or not all(watch.calm for watch in may_wait):
+            self._handle_jumps(moment, written)
+        self._moments.append(moment)
+        self._write_jump()
+        is_known = self._jump or all(watch.is_on_host for watch in self._watches)
+        self._ledger.set_checked(moment if is_known else self._moments[0])
+
+    def after_exchange(self) -> None:
+        """Takes care of a jump that an exchange has met on a device, and fetches any that has been written."""
+        has_met_jump, must_fetch = self._exchanger.has_met_jump, self._ledger.count != self._writes_fetched
+        if not (has_met_jump or self._steps == 1) and self.calm:  # The last exchange may have brought it already.
+            self._writes_fetched = self._ledger.count
+        self._handle_jumps(self._moments[-1])
+        self._write_jump()
+        if must_fetch or self._must_refresh:
+            self._copy_what_others_wrote()
+            self._exchanger.flush()
+            self.writes_seen = self._writes_fetched
+
+    @contextmanager
+    def flushing(self, *, may_hold: bool, keeps_constrained: bool = True) -> Iterator[None]:
+        """For an exchange outside an update, which the user's code doesn't follow with its constraints.
+
+        So the constrained tensors keep this worker's own values. With ``may_hold``, a jump goes on waiting.
+        """
+        was_open, moment = self._is_open, self._moments[-1] + 1
+        self.close()
+        self._exchanger.check_for_collectives()
+        for watch in self._watches:
+            watch.judge(moment)
+        names = {tensor.ref.name for watch in self._watches for tensor in watch.constrained(or_just_edited=True)}
+        self.to_keep |= names | self._constrained
+        written = self._model.copy_written()
+        self._model.copy_frozen(self._ledger.written_after(0))
+        self._handle_jumps(moment, written | self._model.copy_written(thorough=True))
+        self._moments.append(moment)
+        self._write_jump(now=not may_hold)
+        self._ledger.set_checked()
+        self._copy_what_others_wrote()
+        tensors = (self._tensors[name] for name in self.to_keep & self._tensors.keys() if keeps_constrained)
+        own = [(tensor, tensor.values.clone()) for tensor in tensors if not tensor.copy.is_held]
+        yield
+        for tensor, values in own:
+            tensor.base.copy_(tensor.values.copy_(values))
+        if was_open:
+            self.open()
+
+    @property
+    def holds_jump(self) -> bool:
+        return self._jump is not None
+
+    def written_since_seen(self) -> set[str]:
+        return self._ledger.written_after(self.writes_seen)
+
+    def _copy_what_others_wrote(self) -> None:
+        """A frozen parameter's pages stop showing the shared model once this worker has written them, even in vain."""
+        self._must_refresh, self._writes_fetched = False, self._ledger.count
+        self._model.copy_frozen(self._ledger.written_after(0))
+
+    def _handle_jumps(self, moment: int, written: Collection[str] = ()) -> None:
+        """Reads the devices' findings. ``written`` are frozen parameters that have only now got a local copy."""
+        last, names = self._moments[-1], list(written)
+        for watch in self._watches:
+            jumped, calm_until = watch.take_jumps(moment)
+            names += [tensor.ref.name for tensor in jumped]
+            last = min(last, calm_until) if jumped and not watch.is_on_host else last
+        if names:
+            self._exchanger.finish()
+            names += [tensor.ref.name for watch in self._watches for tensor in watch.newly_edited()]
+        self._exchanger.forget_met_jump()
+        self._follow_copies()
+        tensors = [self._tensors[name] for name in dict.fromkeys(names) if name in self._tensors]
+        # The exchange reports a value that isn't finite.
+        if tensors := [tensor for tensor in tensors if tensor.fits and tensor.is_finite()]:
+            self._hold(tensors, range(min(last + 1, moment), moment + 1), written)
+            self._follow_copies()
+
+    def _hold(self, tensors: list[Tracked], moments: range, written: Collection[str]) -> None:
+        earlier, late = self._jump, []
+        with self._model.locked():
+            for tensor in tensors:
+                tensor.count_jump(self._steps)
+                number = self._ledger.find(tensor.ref.name, moments)
+                if tensor.changes_often:
+                    continue
+                if number and (number <= self._writes_fetched or tensor.ref.name in written):
+                    late += [tensor.ref.name] * bool(tensor.stands_out())
+                    tensor.undo_change()
+                else:
+                    self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD)
+                    self._jump.add(tensor)
+        if earlier:  # A worker that holds one jump after another would never exchange.
+            earlier.moments, earlier.deadline = range(min(earlier.moments[0], moments[0]), moments.stop), 0
+        if late:
+            self._warn_once(
+                "late",
+                f"Rank {self._team.rank} edited '{late[0]}' after another worker's edit from the same step had reached "
+                "it, so its own edit was undone. That is right if all workers make the same edit. If they don't, or to "
+                f"keep them close together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting point.",
+            )
+        if self._team.node.count > 1:
+            self._warn_once(
+                "machines",
+                f"'{tensors[0].ref.name}' was edited inside a training step. Such an edit counts once on each machine, "
+                "and the machines' changes are then merged like steps. Edit it at a meeting point, such as "
+                "`on_train_epoch_start`, or train on one machine.",
+            )
+
+    def _write_jump(self, *, now: bool = False) -> None:
+        if (jump := self._jump) is None:
+            return
+        # A worker that is further behind wouldn't be here before the deadline.
+        first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), BATCH)
+        if now or self._steps >= jump.deadline or not self._ledger.is_anyone_within(range(first - reach, first)):
+            with self._model.locked():
+                has_seen_all = self.writes_seen == self._ledger.count
+                if jump.write(self._model.arena, self._ledger) and has_seen_all:
+                    self.writes_seen = self._ledger.count
+            self._jump, self._must_refresh = None, True
+
+    def _follow_copies(self) -> None:
+        """Makes new watches if the local copies have changed, or the way to watch one. The findings must be read."""
+        model, known, self._layouts = self._model, self._tensors, self._exchanger.layouts
+        self._tensors = {
+            ref.name: known[ref.name]
+            if ref.name in known and known[ref.name].copy is copy
+            else Tracked(ref, model.arena.specs[ref.name], copy, index)
+            for ref, copy, index in self._exchanger.editable()
+        }
+        tensors = sorted((t for t in self._tensors.values() if not t.changes_often), key=_device)
+        plan = [(tensor, tensor.is_measured) for tensor in tensors]
+        if plan != self._plan:
+            self._constrained.update(tensor.ref.name for watch in self._watches for tensor in watch.constrained())
+            groups = groupby(tensors, _device)
+            self._plan, self._watches = plan, [Watch([*own], model.arena, self._moments[-1]) for _, own in groups]
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(text, stacklevel=1)
+
+
+def _device(tensor: Tracked) -> str:
+    return str(tensor.base.device if not tensor.is_table else tensor.values.device)

@@ -1,0 +1,237 @@
+"""Runs a worker's exchanges inside its optimizers' steps.
+
+The user's code then comes after each exchange, so a constraint that it applies holds in the next forward pass. And
+whatever changes the weights outside a step is known to be an edit.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hogwild.core.copies.model import SharedModel
+from lightning_hogwild.core.edits.by_hand import HandUpdates
+from lightning_hogwild.core.edits.constraints import is_fresh, keeping_constraints
+from lightning_hogwild.core.edits.handler import BATCH, Edits
+from lightning_hogwild.core.optim.foreign import ForeignOptimizers, is_foreign, shows_updates
+from lightning_hogwild.core.optim.guards import refusing_collectives
+from lightning_hogwild.core.optim.hooks import Call, after_gradients, register_first_post_hook, wrapping_step
+from lightning_hogwild.core.optim.state import SharedOptimizerState
+from lightning_hogwild.core.workers.team import Team
+
+_BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients.
+
+
+class Stepper:
+    def __init__(self, model: SharedModel, team: Team, foreign: ForeignOptimizers, state: SharedOptimizerState) -> None:
+        self._model, self._exchanger, self._team, self._foreign, self._state = (
+            model,
+            model.exchanger,
+            team,
+            foreign,
+            state,
+        )
+        self._edits, self._by_hand = Edits(model, team), HandUpdates(model)
+        self.position = 0
+        """The batches before the current one. It tells which of the workers' edits are from the same step."""
+        self.on_update: Callable[[], None] = lambda: None
+        self._optimizers: Sequence[Optimizer] = ()
+        self._have_stepped: set[Optimizer] = set()
+        self._hooks: ExitStack | None = None
+        self._is_training = self._watches = self._is_in_wrapper = self._is_judged = False
+        self._updates_in_batch = self._batches_without_step = self._steps_in_view = 0
+        self._has_flushed = True
+
+    def start(self, optimizers: Sequence[Optimizer], position: int | None) -> None:
+        """All workers call it, and then wait for each other."""
+        self._optimizers, self._is_training, self._has_flushed = optimizers, True, False
+        self._watches = self._model.has_copies and shows_updates(optimizers, self._model.module)
+        self._edits.start(position)
+        if position is not None:
+            self.position, self._updates_in_batch, self._is_judged = position, 0, False
+        self._hook()
+        if self._watches and not self._by_hand.are_found:
+            self._by_hand.before_batch()
+            self._edits.open()
+
+    def after_batch(self, *, optimized: bool, stepped: Collection[Optimizer]) -> None:
+        self._model.after_batch(optimized=optimized)
+        if optimized and not self._updates_in_batch:
+            self._after_batch_without_step(stepped)
+        self.position, self._updates_in_batch = self.position + 1, 0
+        if self._hooks is None:
+            self._hook()
+
+    def flush(self, *, may_hold: bool) -> None:
+        """With ``may_hold``, a jump may wait for the other workers until :meth:`stop`."""
+        self._model.after_batch(optimized=False)
+        if not self._has_flushed:
+            self._has_flushed, self._steps_in_view = True, self._exchanger.steps_in_view
+        if self._by_hand.are_suspected:
+            self._edits.count_as_steps()
+        with self._timed(), self._foreign.following(self._model), self._edits.flushing(may_hold=may_hold):
+            self._exchanger.flush()
+        self._state.exchange()
+
+    def pull(self) -> None:
+        """Takes the shared model's values for a checkpoint. Call it after a flush."""
+        if self._edits.holds_jump:
+            self.flush(may_hold=False)
+        self._unhook()  # Some optimizers save all their attributes.
+        steps = self._exchanger.steps + self._team.others_steps()
+        keeps = not self._exchanger.is_interrupted and is_fresh(self._steps_in_view, steps, self._model, self._team)
+        with self._foreign.following(self._model), self._edits.flushing(may_hold=False, keeps_constrained=keeps):
+            self._exchanger.pull(training=True)
+
+    def stop(self) -> None:
+        """Call it when all workers have flushed."""
+        self.release()
+        if self._edits.holds_jump:
+            self.flush(may_hold=False)
+        self._edits.count_as_steps()
+
+    def keeping_constraints(self) -> AbstractContextManager[None]:
+        return keeping_constraints(self._model, self._edits, self._team, self._steps_in_view)
+
+    def release(self) -> None:
+        self._is_training = False
+        self._unhook()
+
+    def _unhook(self) -> None:
+        hooks, self._hooks = self._hooks, None
+        if hooks:
+            hooks.close()
+
+    @property
+    def _moment(self) -> int:
+        """An even number. A flush takes the odd one after it."""
+        return self.position * BATCH + min(2 + 2 * self._updates_in_batch, BATCH - 2)
+
+    def _hook(self) -> None:
+        self._hooks = hooks = ExitStack()
+        parameters: Sequence[Tensor] = list(self._model.module.parameters())
+        stock = {}
+        for optimizer in self._optimizers:
+            inner = [optimizer]
+            if is_foreign(optimizer, parameters):
+                hooks.enter_context(refusing_collectives(optimizer, self._team))
+                if self._watches:
+                    hooks.enter_context(wrapping_step(optimizer, partial(self._run_step, optimizer), self._run_closure))
+                # SAM has other methods than `step`, which end in that of the optimizer that it wraps.
+                inner = [one for one in vars(optimizer).values() if isinstance(one, Optimizer)]
+            stock.update({one: optimizer for one in inner if self._watches and not is_foreign(one, parameters)})
+        for one, owner in stock.items():
+            hooks.enter_context(one.register_step_pre_hook(self._pre_hook))
+            hooks.enter_context(register_first_post_hook(one, partial(self._post_hook, owner)))
+
+    def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        return after_gradients(self._unless_in_wrapper, args, kwargs)
+
+    # A compiled `optimizer.step` would trace the next four.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _unless_in_wrapper(self) -> None:
+        if not self._is_in_wrapper:
+            self._before_update()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _post_hook(self, owner: Optimizer, *_: Any) -> None:
+        if not self._is_in_wrapper:
+            self._after_update(owner)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def _run_step(self, optimizer: Optimizer, step: Call, has_closure: bool) -> Any:
+        """Such an optimizer may move the weights before it calls the closure, and that is no edit."""
+        if self._is_in_wrapper or not self._is_training:
+            return step()
+        self._edits.close()
+        if not has_closure:
+            self._before_update()
+        self._is_in_wrapper = True
+        try:
+            result = step()
+        finally:
+            self._is_in_wrapper = False
+        self._after_update(optimizer)
+        return result
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def _run_closure(self, closure: Call) -> Any:
+        if self._is_training and not self._is_judged:
+            self._edits.open()
+        loss = closure()
+        self._before_update()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_update(self) -> None:
+        if self._is_training and not self._is_judged:
+            with self._timed():
+                self._is_judged = True
+                self._edits.close()
+                self._edits.judge(self._moment)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_update(self, optimizer: Optimizer) -> None:
+        if not self._is_training:
+            return
+        self._before_update()  # If the closure was never called.
+        self._is_judged = False
+        self._updates_in_batch += 1
+        self._have_stepped.add(optimizer)
+        self._by_hand.rule_out()
+        self._batches_without_step = 0
+        self.on_update()
+        # The parameters of an optimizer that is never stepped go along, in case they are trained by hand.
+        idle = set(self._optimizers) - self._have_stepped if self._exchanger.steps > _BATCHES_BEFORE_IDLE else ()
+        self._exchange({optimizer, *idle})
+        with self._timed():
+            self._edits.open()
+
+    def _after_batch_without_step(self, stepped: Collection[Optimizer]) -> None:
+        """The worker may be updating its weights by hand, or only using them, as an actor does."""
+        edits, by_hand = self._edits, self._by_hand
+        self._batches_without_step += 1
+        if self._watches:
+            by_hand.after_batch_without_step()
+        if by_hand.are_found or not self._watches:
+            edits.count_as_steps()
+            if self._model.has_copies:
+                edits.judge(self._moment)
+            self._exchange(stepped)
+            return
+        if by_hand.are_suspected or (edits.measures and self._batches_without_step < _BATCHES_BEFORE_IDLE):
+            self._exchanger.count_step(stepped)  # The user's constraints wouldn't follow an exchange here.
+        else:
+            edits.close()
+            edits.judge(self._moment)
+            self._exchange(stepped)
+            edits.open()
+        by_hand.before_batch()
+
+    def _exchange(self, stepped: Collection[Optimizer]) -> None:
+        self._has_flushed = False
+        self._foreign.after_step(stepped)
+        lanes, edits = self._exchanger.count_step(stepped), self._edits
+        if (lanes or edits.has_news) and self._foreign.can_judge(self._model):
+            with self._timed():
+                with self._foreign.following(self._model):
+                    has_ended = self._exchanger.advance(lanes, edits.calm)
+                    if edits.has_news:
+                        edits.after_exchange()
+                if has_ended:
+                    self._state.exchange()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Under manual optimisation, a step runs inside the module's autocast."""
+        start, device = time.perf_counter(), self._model.device.type
+        is_casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_casting else nullcontext():
+            yield
+        self._team.stats.exchanging += time.perf_counter() - start
