@@ -16,6 +16,8 @@ from torch.optim import Optimizer
 from lightning_hogwild.core import Loop, Options
 from lightning_hogwild.trainer import settings
 
+_OPEN: set["Hogwild"] = set()
+
 
 class Hogwild:
     """Trains one model with all ranks, each at its own pace::
@@ -74,7 +76,13 @@ class Hogwild:
         if self._is_open:
             raise RuntimeError("This `Hogwild` block is open already. Put one `with` around all of the training.")
         if self.world_size > 1:
+            if _OPEN:
+                raise RuntimeError(
+                    "Another `Hogwild` block is open in this process, and there can be only one. Put all modules in "
+                    "that one: `Hogwild(nn.ModuleList([generator, critic]), for_generator, for_critic)`."
+                )
             self._loop = self._start()
+            _OPEN.add(self)
         else:
             warnings.warn(
                 "Hogwild has one worker, so this is plain training. For more, start the script with `torchrun "
@@ -86,6 +94,7 @@ class Hogwild:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop, self._loop, self._is_open = self._loop, None, False
+        _OPEN.discard(self)
         if loop:
             loop.end(error)
 

@@ -301,7 +301,7 @@ def test_slow_exchanges_bring_an_early_warning_and_a_worker_waits_for_one_that_i
         return fit(Noting(), indices(80), strategy=hogwild(sync_every=1), **settings)
 
     turns = itertools.count(1)
-    monkeypatch.setattr(DenseCopies, "is_ready", lambda copies, optimized: next(turns) % asked == 0)
+    monkeypatch.setattr(DenseCopies, "is_ready", lambda copies: next(turns) % asked == 0)
     first, _ = on_device("inline", run)
     ((step, warning),) = first.notes
     assert step <= 1 + 3 * period

@@ -184,7 +184,7 @@ def test_training_goes_on_after_a_load_that_fails(tmp_path):
     assert launch(work) == [[5, 5]] * 2
 
 
-def test_what_would_be_mixed_or_not_shared_gets_a_warning():
+def test_what_would_not_be_shared_gets_a_warning():
     def work(fabric):
         model, outside = fabric.setup(Rows()), Rows()
         with pytest.warns(UserWarning, match="No optimizer is set up"):
@@ -192,8 +192,6 @@ def test_what_would_be_mixed_or_not_shared_gets_a_warning():
         optimizer = fabric.setup_optimizers(torch.optim.SGD([model.weight, outside.weight], lr=1))
         with pytest.warns(UserWarning, match="isn't in a shared module"):
             train(fabric, model, optimizer, 1)
-        with pytest.warns(UserWarning, match="load between two steps"):
-            model.load_state_dict(outside.state_dict())
 
     launch(work)
 

@@ -180,7 +180,7 @@ def test_manual_optimisation_ends_at_the_same_step_and_rate(rank, how, tmp_path)
             self.lr_schedulers()[0].step()
 
     fault = Fault("on_train_batch_end", rank, 4, how)
-    assert broken_fit(Manual(24, fault, slow_rank=1), indices(24), **saving(tmp_path))
+    assert broken_fit(Manual(24, fault, slow_rank=1), indices(24), strategy=hogwild(sync_every=1), **saving(tmp_path))
     outcomes = fit(Manual(24), indices(24), ckpt_path="last", **saving(tmp_path, NotingWarnings()))
     assert_level(outcomes)
     assert (outcomes[0].global_step, outcomes[0].scheduler_steps[0]) == (12, 12)

@@ -302,7 +302,7 @@ def test_a_container_whose_memory_is_nearly_used_up_gets_an_error_with_the_bytes
     [
         (4, {"sync_every": 4}, False, True),
         (2, {"sync_every": 4, "local_copy": True}, False, True),
-        (2, {"sync_every": 4}, False, False),  # Aliases have no period.
+        (2, {"sync_every": 4, "local_copy": False}, False, False),  # Aliases have no period.
         (4, {"sync_every": 4, "local_copy": True}, True, False),
         (2, {"local_copy": True}, False, False),
         (7, {}, False, False),

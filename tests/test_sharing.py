@@ -310,9 +310,9 @@ def test_a_large_frozen_parameter_is_seldom_exchanged_and_still_loses_no_edit(mo
         def on_train_end(self):
             self.notes = merges
 
-    def counting(copy, steps, begin=MixedCopy.begin):
+    def counting(*arguments, begin=MixedCopy.begin):
         merges.append(None)
-        return begin(copy, steps)
+        return begin(*arguments)
 
     merges, module = [], Frozen(200)
     module.backbone = nn.Parameter(torch.zeros(512, 512), requires_grad=False)

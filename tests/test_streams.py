@@ -224,7 +224,7 @@ def test_without_the_wait_between_the_side_streams_their_merges_are_unordered(mo
         layout._SMALLEST = 4096
         streams, ran = Streams("late", "late"), []
         worker = lone_worker(arena_of(weight=torch.zeros(2048)), "auto")
-        (copy,) = worker.copies.parameters
+        (copy,) = worker.copies.exchanged
         copy.receive = lambda fragment, _: streams.current.launch(lambda: ran.append(fragment.rows.start))
         queue = worker.copies._transfer._queue
 

@@ -1,4 +1,4 @@
-"""Random combinations of settings end level, with DDP's steps and checkpoint names. SWEEP_SIZE sets how many."""
+"""Random combinations of settings end level, with DDP's steps, edits and checkpoints. SWEEP_SIZE sets how many."""
 
 import math
 import random
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from tests.support import Stream, Validating, assert_level, fit, hogwild, indices, sweep_seeds
 
 SAMPLES = 256
+EDITS = ("projection", "reset", "jump", "swap")
 
 
 class Case(NamedTuple):
@@ -36,6 +37,8 @@ class Case(NamedTuple):
     habit: str | None
     max_lead: float | None
     combined: str | None
+    edit: str | None
+    overlap: bool | None
 
     @classmethod
     def draw(cls, seed):
@@ -56,7 +59,13 @@ class Case(NamedTuple):
             habit=choose([None, "rebinding", "checkpointing", "master weights", "equal buffer"]),
             max_lead=choose([None, None, 1, 3, math.inf]),
             combined=choose([None, "min_size", "max_size_cycle", "max_size"]),
+            edit=(None, *EDITS)[seed % (len(EDITS) + 1)],
+            overlap=choose([None, True]),
         )
+        if case.edit:  # Every worker must come to the steps with an edit, and have weights of its own.
+            case = case._replace(data="equal", local_copy=case.local_copy or None)
+        if case.local_copy is False:
+            case = case._replace(overlap=None)
         if case.habit == "equal buffer":  # Its collectives need equally many batches.
             return case._replace(data="equal")
         return case._replace(local_copy=case.local_copy or None) if case.habit else case
@@ -91,6 +100,7 @@ class Swept(Validating):
         self.case, self.under_ddp = case, under_ddp
         self.dense = nn.Linear(2, 2)
         self.register_buffer("total", torch.zeros(()))
+        self.edited = nn.Parameter(torch.ones(3))  # Each step takes about 0.001 from it, so edits stand out.
         self.evaluated = []
 
     def train_dataloader(self):
@@ -116,7 +126,29 @@ class Swept(Validating):
         dense = (
             partial(checkpoint, self.dense, use_reentrant=False) if self.case.habit == "checkpointing" else self.dense
         )
-        return super().training_step(batch, batch_idx) + dense(torch.ones(2)).square().sum()
+        self.check_projection()
+        return super().training_step(batch, batch_idx) + dense(torch.ones(2)).square().sum() + self.edited.sum() / 10
+
+    def check_projection(self):
+        assert self.case.edit != "projection" or self.edited.min() >= 0.9999
+        assert self.edited.min() > 0, "another worker's swap shows here"
+
+    @torch.no_grad()
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == self.case.stop_step and self.case.edit == "reset":
+            self.edited.fill_(5 + self.current_epoch)
+        if batch_idx == self.case.stop_step and self.case.edit == "jump":
+            self.edited.mul_(2).add_(1)
+        if batch_idx % 3 == 1 and self.case.edit == "swap" and self.global_rank == self.case.slow_rank:
+            own = self.edited.clone()
+            self.edited.fill_(-100)
+            time.sleep(0.02)
+            self.edited.copy_(own)
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        if self.case.edit == "projection":
+            self.edited.data.clamp_(min=0.9999)
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.case.habit == "rebinding" and batch_idx > 1:
@@ -133,11 +165,15 @@ class Swept(Validating):
         self.evaluated += (batch[0] if self.case.combined else batch).tolist()
         self.log("score", -float(min(self.global_step, self.case.stop_step)), sync_dist=True, batch_size=1)
 
+    def on_save_checkpoint(self, checkpoint):
+        self.check_projection()
+
     def on_validation_start(self):
+        self.check_projection()
         self.notes.append((self.global_step, self.counts.sum().item()))
 
     def configure_optimizers(self):
-        groups = [{"params": self.table.parameters()}, {"params": self.dense.parameters(), "lr": 0.01}]
+        groups = [{"params": self.table.parameters()}, {"params": [*self.dense.parameters(), self.edited], "lr": 0.01}]
         optimizer = (WithMasters if self.case.habit == "master weights" else torch.optim.SGD)(groups, lr=1)
         each_step, each_epoch = (
             torch.optim.lr_scheduler.MultiplicativeLR(optimizer, [lambda _: 1, lambda _, f=factor: f])
@@ -164,7 +200,7 @@ def run(case, folder, under_ddp=False):
     options = {"local_copy": case.local_copy, "sync_every": case.sync_every, "balance": case.data == "balanced"}
     outcomes = fit(
         Swept(case, under_ddp),
-        strategy="ddp_fork" if under_ddp else hogwild(max_lead=case.max_lead, **options),
+        strategy="ddp_fork" if under_ddp else hogwild(max_lead=case.max_lead, overlap=case.overlap, **options),
         devices=case.workers,
         max_epochs=2,
         max_steps=case.stop_step if case.stop == "max_steps" else -1,
@@ -179,7 +215,7 @@ def run(case, folder, under_ddp=False):
     return outcomes, sorted(path.name for path in folder.glob("*"))
 
 
-@pytest.mark.parametrize("seed", sweep_seeds(8))
+@pytest.mark.parametrize("seed", sweep_seeds(10))
 def test_a_random_run_ends_level_and_counts_as_ddp_does(seed, tmp_path, has_clock_validation):
     case = Case.draw(seed)
     if case.validation == "clock" and not has_clock_validation:
@@ -201,5 +237,6 @@ def test_a_random_run_ends_level_and_counts_as_ddp_does(seed, tmp_path, has_cloc
         assert (first.global_step, first.epoch, names) == (reference.global_step, reference.epoch, reference_names)
         assert [step for step, _ in first.notes] == [step for step, _ in reference.notes]
         assert first.weights["total"] == reference.weights["total"]
+        assert first.weights["edited"] == pytest.approx(reference.weights["edited"], abs=0.3)
         assert first.rates == pytest.approx(reference.rates)
         assert first.loops["epoch_loop.state_dict"] == reference.loops["epoch_loop.state_dict"]

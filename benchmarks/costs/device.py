@@ -106,7 +106,7 @@ def count_exchange(build: Callable[[], nn.Module]) -> Costs:
             copies.start(Steps(1, 3), lambda _: None)
             copies.finish()
             counted.append(meter.costs)
-            for copy in copies.parameters:
+            for copy in copies.exchanged:
                 copy._exchanges = _EXCHANGES_PER_SURVEY
     survey, usual = counted
     return replace(

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from benchmarks.costs import synthetic
 from benchmarks.processes import Link, in_turns
@@ -27,12 +26,12 @@ _ARRAYS = 3  # The local copy, its base and the shared model.
 _TENSORS, _COLUMNS = 10, 1024
 
 
-def _tie(network: nn.Module, optimizer: Optimizer, rule: str) -> Callable[[], None]:
-    """Makes the network a local copy, and returns what to call after each step."""
+def _tie(network: nn.Module, rule: str) -> Callable[[], None]:
+    """Makes the network a local copy, and returns its exchange. That would run inside a known optimizer's step."""
     dist.init_process_group("gloo")
     session = Session(Options(sync_every=1, local_copy=True, merge=rule), torch.device("cpu"))
     session.share(network)
-    session.start([optimizer])
+    session.start([])
     return session.step
 
 
@@ -66,7 +65,7 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     network = workload.build()
     loader = batched_loader(workload.train, workload.batch_size, shuffle=True)
     optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
-    exchange = _tie(network, optimizer, rule)
+    exchange = _tie(network, rule)
     floats = sum(parameter.numel() for parameter in network.parameters())
     arrays = [torch.zeros(floats) for _ in range(_ARRAYS)]
 

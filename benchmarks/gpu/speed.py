@@ -119,8 +119,9 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
 
         peak, times = _peak_memory(machine, exchanging_step), []
         for _ in range(turns):  # The two take turns, since a card slows down as it heats up.
-            session.flush()
-            times.append((_seconds(machine, step, steps), _seconds(machine, exchanging_step, steps)))
+            with session.meeting():
+                alone = _seconds(machine, step, steps)
+            times.append((alone, _seconds(machine, exchanging_step, steps)))
         plain, exchanging = (1000 * median(column) for column in zip(*times, strict=True))
         result = f"{exchanging:.1f} ms, {exchanging / plain - 1:+.1%} on {plain:.1f} ms without the exchange"
         exchanger = session.model.exchanger

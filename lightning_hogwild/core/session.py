@@ -140,9 +140,13 @@ class Session:
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
 
-    def begin_batch(self, position: int, on_update: Callable[[], None]) -> None:
-        """For a loop whose batches come out of turn. ``on_update`` runs between an update and its exchange."""
-        self._stepper.position, self._stepper.on_update = position, on_update
+    def begin_batch(self, position: int, on_update: Callable[[], None], *, is_closure: bool) -> None:
+        """For a loop whose batches come out of turn. ``on_update`` runs between an update and its exchange.
+
+        ``is_closure``: the batch is trained inside the optimizer's closure.
+        """
+        stepper = self._stepper
+        stepper.position, stepper.on_update, stepper.closure_is_batch = position, on_update, is_closure
 
     def step(self, *, optimized: bool = True, stepped: Collection[Optimizer] = ()) -> None:
         """Call it after each batch. It never waits for another worker.
@@ -155,7 +159,7 @@ class Session:
 
     def mark(self, mark: int) -> None:
         """Call it right after an update. The team's journal shows the mark once that is in the shared model."""
-        self.model.exchanger.mark(mark)
+        self._stepper.mark(mark)
 
     def keep_within(self, limit: LeadLimit) -> bool:
         """Waits before a batch while this worker is too far ahead. Returns False if it must go to a roll call first.

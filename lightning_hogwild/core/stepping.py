@@ -40,6 +40,8 @@ class Stepper:
         self.position = 0
         """The batches before the current one. It tells which of the workers' edits are from the same step."""
         self.on_update: Callable[[], None] = lambda: None
+        self.closure_is_batch = False
+        """Whether an optimizer's closure holds the user's whole step, and so any edits that it makes."""
         self._optimizers: Sequence[Optimizer] = ()
         self._have_stepped: set[Optimizer] = set()
         self._hooks: ExitStack | None = None
@@ -66,6 +68,9 @@ class Stepper:
         self.position, self._updates_in_batch = self.position + 1, 0
         if self._hooks is None:
             self._hook()
+
+    def mark(self, mark: int) -> None:
+        self._exchanger.mark(mark, is_counted=self._updates_in_batch > 0)
 
     def flush(self, *, may_hold: bool) -> None:
         """With ``may_hold``, a jump may wait for the other workers until :meth:`stop`."""
@@ -146,11 +151,11 @@ class Stepper:
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _run_step(self, optimizer: Optimizer, step: Call, has_closure: bool) -> Any:
-        """Such an optimizer may move the weights before it calls the closure, and that is no edit."""
+        """Such an optimizer may move the weights before it calls the closure, as SAM does, and that is no edit."""
         if self._is_in_wrapper or not self._is_training:
             return step()
         self._edits.close()
-        if not has_closure:
+        if not (has_closure and self.closure_is_batch):
             self._before_update()
         self._is_in_wrapper = True
         try:
@@ -182,11 +187,11 @@ class Stepper:
             return
         self._before_update()  # If the closure was never called.
         self._is_judged = False
-        self._updates_in_batch += 1
         self._have_stepped.add(optimizer)
         self._by_hand.rule_out()
         self._batches_without_step = 0
         self.on_update()
+        self._updates_in_batch += 1
         # The parameters of an optimizer that is never stepped go along, in case they are trained by hand.
         idle = set(self._optimizers) - self._have_stepped if self._exchanger.steps > _BATCHES_BEFORE_IDLE else ()
         self._exchange({optimizer, *idle})

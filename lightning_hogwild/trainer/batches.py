@@ -40,6 +40,7 @@ class BatchSource(ABC):
     def __init__(self, loop: EpochLoop, session: Session) -> None:
         self._loop, self._session, self._journal = loop, session, session.team.journal
         self._accumulation: int = loop.trainer.accumulate_grad_batches
+        self._is_automatic: bool = loop.trainer.lightning_module.automatic_optimization
         self._exhausted = False
 
     @property
@@ -79,7 +80,7 @@ class BatchSource(ABC):
 
     def _train(self, fetcher: Any) -> bool:
         """Says whether there was a batch."""
-        self._session.begin_batch(self._loop.position, self._loop.after_optimizer_step)
+        self._session.begin_batch(self._loop.position, self._loop.after_optimizer_step, is_closure=self._is_automatic)
         if trained := self._loop.train(fetcher):
             self._session.step(optimized=self._loop.optimized)
         return trained

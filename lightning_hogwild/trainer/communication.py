@@ -18,7 +18,7 @@ from lightning_hogwild.trainer.survival import refuse_collectives_in_steps
 class Communication(LaunchHooks):
     _options: Options
     _run: Run | None = None
-    _warned_of_lock_step = False
+    _warned_of_lock_step = _warned_of_sum = False
 
     @property
     def _on_its_own(self) -> bool:
@@ -62,6 +62,8 @@ class Communication(LaunchHooks):
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self._on_its_own:
+            self._warn_of_own_sum(reduce_op)
         if self._on_its_own or not isinstance(tensor, Tensor):
             return tensor
         if isinstance(reduce_op, str) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
@@ -92,6 +94,19 @@ class Communication(LaunchHooks):
         if self._run and not all_ranks_match(self._run.session.team, tensor):
             return gather_tensors(self._run.session.team, tensor)
         return None
+
+    def _warn_of_own_sum(self, reduce_op: Any) -> None:
+        """A worker's own mean or maximum stands in for the team's, but its own sum is too small."""
+        is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op in (None, dist.ReduceOp.SUM)
+        is_users = self._run is not None and self._run.session.training and self._run.driver.loop.is_in_batch
+        if is_sum and is_users and not self._warned_of_sum and self.is_global_zero:
+            self._warned_of_sum = True
+            warnings.warn(
+                "`strategy.reduce` inside a training step stays within the worker, so this sum holds only rank 0's "
+                "part, and so does a sum that is logged for each step with `sync_dist=True`. Multiply by "
+                "`trainer.world_size`, add up at epoch end, or use `self.all_gather`, which makes the workers wait.",
+                stacklevel=1,
+            )
 
     def _allow_lock_step(self, team: Team) -> None:
         refuse_collectives_in_steps(team, is_certain=True)

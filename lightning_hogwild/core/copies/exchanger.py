@@ -137,11 +137,11 @@ class Exchanger:
             copies.pull()
         self._warn_of_long_period(refs)
 
-    def mark(self, mark: int) -> None:
-        """An alias's update is in the shared model already. With any local copy, the mark waits for the exchange."""
+    def mark(self, mark: int, *, is_counted: bool) -> None:
+        """With any local copy, the mark waits for the exchange of all steps so far, if those have been counted."""
         journal = self._team.journal
         journal.mark(mark)
-        if not self._copies_parameters:
+        if not self._copies_parameters or (is_counted and all(lane.arrived[0] == lane.steps for lane in self._lanes)):
             journal.publish(journal.marks)
 
     def count_step(self, stepped: Collection[Optimizer] = ()) -> list[Lane]:

@@ -1,5 +1,6 @@
 """Ties each tensor of a worker's module to the shared model."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,7 @@ from lightning_hogwild.core.copies.inventory import TensorRef, find_tensors, fin
 from lightning_hogwild.core.copies.layout import arena_order
 from lightning_hogwild.core.copies.non_finite import NonFiniteCheck
 from lightning_hogwild.core.memory.arena import LARGE, Arena, TensorSpec
+from lightning_hogwild.core.memory.locks import ShouldRetry
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.team import Team
@@ -58,10 +60,10 @@ class SharedModel:
         """Whether any tensor is a local copy, or becomes one when it is written."""
         return len(self.refs) > len(self._aliases.refs)
 
-    def locked(self) -> AbstractContextManager[bool]:
-        """Waits until no other worker's exchange writes, and keeps them all out."""
-        locks = self.arena.locks
-        return locks.attempt(locks.range_of(self.arena.shared_bytes()), self._team.keep_waiting_for_lock)
+    def locked(self, should_retry: ShouldRetry | None = None) -> AbstractContextManager[bool]:
+        """Keeps all other workers' exchanges out, and says whether it does. By default it waits until it can."""
+        locks, whole = self.arena.locks, self.arena.shared_bytes()
+        return locks.attempt_in_pieces(locks.range_of(whole), should_retry or self._team.keep_waiting_for_lock)
 
     def stepped_names(self) -> set[str]:
         tensors = {name: ref.tensor for name, ref in self.refs.items()}
@@ -95,7 +97,14 @@ class SharedModel:
 
     def after_batch(self, *, optimized: bool) -> None:
         """No exchange looks at an alias, so nothing else would notice one that has gone wrong."""
-        self._give_up(self._aliases.write_back(may_train_moved=self._options.local_copy is None))
+        if moved := self._aliases.write_back(may_train_moved=self._options.local_copy is None):
+            self._give_up(moved)
+            warnings.warn(
+                f"The sparse table '{moved[0].name}' was given other memory, as by `p.data = ...`. That has erased the "
+                "other workers' updates to it during this one batch, and it goes on as a local copy. Change it in "
+                "place, or pass `local_copy=True`.",
+                stacklevel=1,
+            )
         if optimized:
             self.non_finite.after_step()
 

@@ -37,7 +37,7 @@ class Samples:
     def count(self, marked: Tensor) -> Tensor:
         """How many of each tensor's samples are marked."""
         totals = torch.nn.functional.pad(marked.cumsum(0), (1, 0))
-        return totals[self._ends] - totals[self._starts]
+        return totals.index_select(0, self._ends) - totals.index_select(0, self._starts)
 
     def checksum(self, index: int) -> Tensor:
         """Of all the tensor's bits. It takes a pass over them."""

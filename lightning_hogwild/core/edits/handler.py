@@ -17,13 +17,14 @@ from torch import Tensor
 from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.edits.jump import Jump
 from lightning_hogwild.core.edits.ledger import Ledger
-from lightning_hogwild.core.edits.tracked import Tracked
+from lightning_hogwild.core.edits.tracked import SOON, Tracked
 from lightning_hogwild.core.edits.watch import Watch
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.workers.team import Team
 
 BATCH = 512  # The moments in one batch.
 LONGEST_HOLD = 32  # Steps for which a jump waits for the other workers.
+_LOCK_PATIENCE = 0.05  # Seconds, before a jump is left for the next step.
 _STEPS_UNREAD = 6  # Beyond the period, the most steps before an exchange has told the host of a jump on a device.
 
 
@@ -48,6 +49,7 @@ class Edits:
         self.to_keep: set[str] = set()
         """The constrained tensors. It is known from a flush until the next step."""
         self._plan: list[tuple[Tracked, bool]] = []  # What the watches were made for.
+        self._undone: dict[Tracked, int] = {}  # With the step, until it is clear whether it changes all the time.
         self._warned: set[str] = set()
 
     @property
@@ -114,6 +116,7 @@ class Edits:
             self._handle_jumps(moment, written)
         self._moments.append(moment)
         self._write_jump()
+        self._warn_of_undone(self._steps - SOON)
         is_known = self._jump or all(watch.is_on_host for watch in self._watches)
         self._ledger.set_checked(moment if is_known else self._moments[0])
 
@@ -148,6 +151,7 @@ class Edits:
         self._moments.append(moment)
         self._write_jump(now=not may_hold)
         self._ledger.set_checked()
+        self._warn_of_undone(self._steps + 1)
         self._copy_what_others_wrote()
         tensors = (self._tensors[name] for name in self.to_keep & self._tensors.keys() if keeps_constrained)
         own = [(tensor, tensor.values.clone()) for tensor in tensors if not tensor.copy.is_held]
@@ -188,32 +192,27 @@ class Edits:
             self._follow_copies()
 
     def _hold(self, tensors: list[Tracked], moments: range, written: Collection[str]) -> None:
-        earlier, late = self._jump, []
-        with self._model.locked():
-            for tensor in tensors:
-                tensor.count_jump(self._steps)
-                number = self._ledger.find(tensor.ref.name, moments)
-                if tensor.changes_often:
-                    continue
-                if number and (number <= self._writes_fetched or tensor.ref.name in written):
-                    late += [tensor.ref.name] * bool(tensor.stands_out())
-                    tensor.undo_change()
-                else:
-                    self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD)
-                    self._jump.add(tensor)
-        if earlier:  # A worker that holds one jump after another would never exchange.
-            earlier.moments, earlier.deadline = range(min(earlier.moments[0], moments[0]), moments.stop), 0
-        if late:
-            self._warn_once(
-                "late",
-                f"Rank {self._team.rank} edited '{late[0]}' after another worker's edit from the same step had reached "
-                "it, so its own edit was undone. That is right if all workers make the same edit. If they don't, or to "
-                f"keep them close together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting point.",
-            )
-        if self._team.node.count > 1:
+        earlier = self._jump
+        for tensor in tensors:
+            tensor.count_jump(self._steps)
+            if tensor.jumps == 1 and tensor.is_trained and not tensor.stands_out():
+                self._constrained.add(tensor.ref.name)
+            number = self._ledger.find(tensor.ref.name, moments)
+            if tensor.repeats:
+                self._undone.pop(tensor, None)
+            elif number and (number <= self._writes_fetched or tensor.ref.name in written):
+                if tensor.stands_out():
+                    self._undone[tensor] = self._steps
+                tensor.undo_change()
+            else:
+                self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD)
+                self._jump.add(tensor)
+                if earlier:  # A worker that holds one jump after another would never exchange.
+                    earlier.moments, earlier.deadline = range(min(earlier.moments[0], moments[0]), moments.stop), 0
+        if self._team.node.count > 1 and (trained := [tensor for tensor in tensors if tensor.ref.tensor.requires_grad]):
             self._warn_once(
                 "machines",
-                f"'{tensors[0].ref.name}' was edited inside a training step. Such an edit counts once on each machine, "
+                f"'{trained[0].ref.name}' was edited inside a training step. Such an edit counts once on each machine, "
                 "and the machines' changes are then merged like steps. Edit it at a meeting point, such as "
                 "`on_train_epoch_start`, or train on one machine.",
             )
@@ -224,7 +223,9 @@ class Edits:
         # A worker that is further behind wouldn't be here before the deadline.
         first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), BATCH)
         if now or self._steps >= jump.deadline or not self._ledger.is_anyone_within(range(first - reach, first)):
-            with self._model.locked():
+            with self._model.locked(None if now else lambda seconds: seconds < _LOCK_PATIENCE) as locked:
+                if not locked:
+                    return
                 has_seen_all = self.writes_seen == self._ledger.count
                 if jump.write(self._model.arena, self._ledger) and has_seen_all:
                     self.writes_seen = self._ledger.count
@@ -245,6 +246,16 @@ class Edits:
             self._constrained.update(tensor.ref.name for watch in self._watches for tensor in watch.constrained())
             groups = groupby(tensors, _device)
             self._plan, self._watches = plan, [Watch([*own], model.arena, self._moments[-1]) for _, own in groups]
+
+    def _warn_of_undone(self, before_step: int) -> None:
+        for tensor in [tensor for tensor, step in self._undone.items() if step < before_step]:
+            del self._undone[tensor]
+            self._warn_once(
+                "late",
+                f"Rank {self._team.rank} edited '{tensor.ref.name}' after another worker's edit from the same step had "
+                "reached it, so its own edit was undone. That is right if all workers make the same edit. To keep them "
+                f"close enough to make it together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting point.",
+            )
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.rows import RowCopy
-from lightning_hogwild.core.edits.ledger import Ledger
+from lightning_hogwild.core.edits.ledger import OUTLINE, Ledger
 from lightning_hogwild.core.edits.tracked import Tracked
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.merge.mixing import as_bits, differs
@@ -28,31 +28,41 @@ class Jump:
         tensor.copy.is_held = True
 
     def write(self, arena: Arena, ledger: Ledger) -> bool:
-        """Call it under the arena's lock. Returns whether the shared model has taken every tensor's jump."""
-        is_whole, has_begun, is_outdated = True, False, False
-        for tensor, before in self._before.items():
-            name, tensor.copy.is_held = tensor.ref.name, False
-            after, shared, is_stepped = tensor.base.cpu(), arena.shared(name), tensor.is_trained or tensor.is_table
-            if ledger.find(name, self.moments):
-                is_whole = False
-                is_outdated |= is_stepped and _is_another_start(before, after, shared)
-                values = _after_another(before, after, shared, is_stepped=is_stepped)
+        """Call it under the arena's lock. Returns whether this worker was the first to write each of the tensors."""
+        first = [tensor for tensor in self._before if not ledger.find(tensor.ref.name, self.moments)]
+        second = [tensor for tensor in self._before if tensor not in first]
+        parts = {t: (before, t.base.cpu(), arena.shared(t.ref.name)) for t, before in self._before.items()}
+        # A second worker may still write the elements that the first left alone, but a mask stays whole or stays out.
+        clashes = any(not tensor.is_stepped and _clashes(*parts[tensor]) for tensor in second)
+        if clashes:  # So do the weights that this worker's mask has pruned, and that the other's will prune.
+            first = [tensor for tensor in first if not (tensor.is_trained and tensor.jumps > 1)]
+        additions = [] if clashes else [tensor for tensor in second if not tensor.is_stepped]
+        if first or additions:
+            ledger.begin_write()  # First, so that a worker which sees part of the jump fetches the rest.
+        for tensor in (*first, *(() if clashes else second)):
+            before, after, shared = parts[tensor]
+            if tensor in first and tensor.is_stepped:
+                shared.copy_(_stepped(before, after, shared))
             else:
-                values = (
-                    _stepped(before, after, shared) if is_stepped else _where(differs(after, before), after, shared)
+                changed = (
+                    differs(after, before) if tensor in first else differs(after, before) & ~differs(shared, before)
                 )
-            if values is not None:
-                if not has_begun:
-                    ledger.begin_write()  # First, so that a worker which sees part of the jump fetches the rest.
-                has_begun = True
-                ledger.record(name, self.moments)
-                as_bits(shared).copy_(as_bits(values))
+                as_bits(shared).copy_(torch.where(changed, as_bits(after), as_bits(shared)))
+            if tensor in first or tensor in additions:
+                ledger.record(tensor.ref.name, self.moments, _outline(after))
+        is_outdated = any(t.is_stepped and self._is_another_start(t, *parts[t][:2], ledger) for t in second)
+        for tensor in self._before:
+            tensor.copy.is_held = False
             if isinstance(tensor.copy, RowCopy):
                 tensor.copy.mark_all_rows()
-        for tensor in self._before if is_outdated else ():  # The steps since were made for weights that nobody has.
-            if tensor.is_trained or tensor.is_table:
+            if is_outdated and tensor.is_stepped:  # The steps since were made for weights that nobody has.
                 tensor.undo_change()
-        return is_whole
+        return not second
+
+    def _is_another_start(self, tensor: Tracked, before: Tensor, after: Tensor, ledger: Ledger) -> bool:
+        """Whether the first worker's edit gave quite other values, as a random initialisation does."""
+        own, theirs = _outline(after), ledger.outline(tensor.ref.name, self.moments)
+        return bool((theirs - own).norm() > max(own.norm(), (own - _outline(before)).norm()) / 2)
 
 
 def _stepped(before: Tensor, after: Tensor, shared: Tensor) -> Tensor:
@@ -61,20 +71,12 @@ def _stepped(before: Tensor, after: Tensor, shared: Tensor) -> Tensor:
     return torch.where(is_exact, after, shared + (after - before).nan_to_num_(0))
 
 
-def _after_another(before: Tensor, after: Tensor, shared: Tensor, *, is_stepped: bool) -> Tensor | None:
-    """What a second worker may still write: elements that the first left alone. A mask stays whole, or stays out."""
-    changed, taken = differs(after, before), differs(shared, before)
-    free = changed & ~taken
-    return _where(free, after, shared) if free.any() and (is_stepped or not (changed & taken).any()) else None
+def _clashes(before: Tensor, after: Tensor, shared: Tensor) -> bool:
+    return bool((differs(after, before) & differs(shared, before)).any())
 
 
-def _is_another_start(before: Tensor, after: Tensor, shared: Tensor) -> bool:
-    """Whether the first worker's edit gave quite other values, as a random initialisation does."""
-    size, jump, apart = (
-        float(x.abs().float().nan_to_num(0, 0, 0).norm()) for x in (after, after - before, shared - after)
-    )
-    return size > 0 and apart > max(size, jump) / 2
-
-
-def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return torch.where(condition, as_bits(chosen), as_bits(other))
+def _outline(values: Tensor) -> Tensor:
+    """A few of the elements."""
+    indices = torch.arange(OUTLINE, device="cpu") * (values.numel() - 1) // (OUTLINE - 1)
+    picked = as_bits(values).reshape(values.numel(), -1)[indices].view(values.dtype.to_real())
+    return picked[:, 0].float().nan_to_num_(0, 0, 0)

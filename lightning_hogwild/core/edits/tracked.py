@@ -13,22 +13,25 @@ from lightning_hogwild.core.merge.rule import BLOCK, lengths, working_dtype
 
 _STANDS_OUT = 4  # Times the usual change.
 _FADING = 0.7  # What is left of the usual change after a step. So an edit in every third step is a usual one.
-_SOON = 4  # Steps.
+SOON = 4  # Steps.
 
 
 class Tracked:
     """A trained tensor's first edit is a jump. From then on its edits are **measured**: they are added up exactly, for
     the exchange to average, and only one that stands out from the usual change is a jump.
 
-    Any change to an untrained tensor or a sparse table is a jump, until three come in quick succession.
+    Any change to an untrained tensor or a sparse table is a jump, unless it comes soon after the last one. After
+    three in quick succession, the tensor is no longer watched.
     """
 
     def __init__(self, ref: TensorRef, spec: TensorSpec, copy: LocalCopy | RowCopy, index: int) -> None:
         self.ref, self.spec, self.copy, self._index = ref, spec, copy, index
         self._stepped = copy if isinstance(copy, SteppedCopy) and copy.is_trained else None
         self.is_trained, self.is_table = self._stepped is not None, isinstance(copy, RowCopy)
-        self.is_measured = False
-        self._last_jump, self._quick_jumps = -_SOON - 1, 0
+        self.is_stepped, self.is_measured = self.is_trained or self.is_table, False
+        self.jumps = 0
+        self.repeats = 0  # How many of its last changes in a row came soon after another.
+        self._last_jump = -SOON - 1
 
     @property
     def values(self) -> Tensor:
@@ -45,11 +48,12 @@ class Tracked:
 
     @property
     def changes_often(self) -> bool:
-        return self._quick_jumps >= 2
+        return self.repeats >= 2
 
     def count_jump(self, step: int) -> None:
+        self.jumps += 1
         if self._stepped is None:
-            self._quick_jumps = self._quick_jumps + 1 if step - self._last_jump <= _SOON else 0
+            self.repeats = self.repeats + 1 if step - self._last_jump <= SOON else 0
             self._last_jump = step
         elif not self.is_measured:
             dtype = self.spec.dtype

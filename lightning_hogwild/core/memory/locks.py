@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ with suppress(ImportError):  # Windows has no fcntl, and the package must still 
 ShouldRetry = Callable[[float], bool]  # Is given the seconds for which a lock has been busy.
 
 _TRIES, _TRYING_SECONDS = 3, 2e-4
+_PIECES = 16
 
 
 class Locks:
@@ -57,6 +58,14 @@ class Locks:
         finally:
             if locked:
                 self.unlock(part)
+
+    @contextmanager
+    def attempt_in_pieces(self, part: range, should_retry: ShouldRetry) -> Iterator[bool]:
+        """For a large part, which might never be free all at once. It keeps each piece while it waits for the next."""
+        size = -(-len(part) // _PIECES)
+        with ExitStack() as held:
+            pieces = (part[start : start + size] for start in range(0, len(part), size))
+            yield all(held.enter_context(self.attempt(piece, should_retry)) for piece in pieces)
 
     def holding(self, shared: Tensor) -> AbstractContextManager[bool]:
         """Waits for the lock on a shared tensor. Not for a training step."""

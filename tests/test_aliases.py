@@ -1,13 +1,18 @@
-"""By default a parameter is an alias only for as long as that is safe."""
+"""By default only sparse tables are aliases, and a frozen parameter is mapped until it is written."""
+
+import sys
+from pathlib import Path
+from types import FunctionType, ModuleType
 
 import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import DefaultDeviceType, checkpoint
+from torch.utils.checkpoint import checkpoint
 
+import lightning_hogwild
 from tests.processes import FORK, run_forked
-from tests.support import Counting, assert_level, error_of_fit, fit, hogwild, indices, trainer, wait_for
+from tests.support import Counting, NotingWarnings, assert_level, error_of_fit, fit, hogwild, indices, trainer, wait_for
 
 KINDS = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 
@@ -18,21 +23,17 @@ class NotingAliases(L.Callback):
 
 
 @pytest.mark.oldest
-@KINDS
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"])
-@pytest.mark.parametrize("first_step", [0, 7])
-def test_rebinding_after_each_batch_loses_no_update(sparse, hook, first_step):
+def test_rebinding_after_each_batch_loses_no_update(hook):
     def clamp(self, *arguments):
-        if self.global_step >= first_step:
-            self.table.weight.data = self.table.weight.data.clamp(max=1000)
+        self.table.weight.data = self.table.weight.data.clamp(max=1000)
 
-    outcomes = fit(type("Clamping", (Counting,), {hook: clamp})(60, sparse), indices(60), max_epochs=2)
-    assert sum(outcomes[0].counts) == pytest.approx(120, abs=2)
+    outcomes = fit(type("Clamping", (Counting,), {hook: clamp})(60), indices(60), max_epochs=2)
+    assert outcomes[0].counts == [2] * 60
     assert_level(outcomes)
 
 
-@KINDS
-def test_one_rebinding_keeps_its_edit_and_what_the_other_worker_does_in_the_same_step(sparse):
+def test_one_rebinding_keeps_its_edit_and_what_the_other_worker_does_in_the_same_step():
     class Editing(Counting):
         def on_train_batch_start(self, batch, batch_idx):
             if (self.global_rank, batch_idx) == (1, 0):
@@ -43,22 +44,7 @@ def test_one_rebinding_keeps_its_edit_and_what_the_other_worker_does_in_the_same
                 self.trainer.strategy._session.team.wait_for_others()
 
     rebound = FORK.Event()
-    assert fit(Editing(17, sparse), indices(16))[0].counts == [1] * 16 + [10]
-
-
-@pytest.mark.parametrize("step", [0, 2])
-@pytest.mark.parametrize("rebinds", [False, True])
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "before_step", "on_train_batch_end"])
-def test_a_value_that_both_workers_set_in_the_same_step_counts_once(hook, rebinds, step):
-    def initialise(self, *arguments):
-        if arguments[-1] == step:
-            both.wait(30)
-            self.other.data = torch.full((2,), 0.25) if rebinds else self.other.data.fill_(0.25)
-            both.wait(30)
-
-    both, module = FORK.Barrier(2), type("Initialising", (Counting,), {hook: initialise})(8, sparse=True)
-    module.other = nn.Parameter(torch.ones(2))
-    assert fit(module, indices(8))[0].weights["other"].tolist() == [0.25] * 2
+    assert fit(Editing(17), indices(16))[0].counts == [1] * 16 + [10]
 
 
 def test_a_view_that_is_taken_in_the_first_step_stays_good():
@@ -76,17 +62,19 @@ def test_a_frozen_parameter_may_be_in_float8():
     assert fit(module, indices(8))[0].weights["frozen"].float().tolist() == [1] * 4
 
 
-def test_after_a_meeting_point_a_rebound_table_is_exchanged_by_rows_on_all_workers():
+def test_a_rebound_table_gets_a_warning_and_after_a_meeting_point_is_exchanged_by_rows_on_all_workers():
     class Once(Counting):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if (self.global_rank, self.global_step) == (1, 2):
+                self.trainer.strategy._session.team.wait_for_others()
                 self.table.weight.data = self.table.weight.data.clone()
 
         def on_train_end(self):
             self.notes.append(len(self.trainer.strategy._session.model.exchanger._tables))
 
-    outcomes = fit(Once(8, sparse=True), indices(8), max_epochs=2, callbacks=[NotingAliases()])
+    outcomes = fit(Once(8, sparse=True), indices(8), max_epochs=2, callbacks=[NotingAliases(), NotingWarnings()])
     assert outcomes[0].notes == [["table.weight"]] * 4 + [[]] * 4 + [1]
+    assert "'table.weight' was given other memory" in outcomes[1].notes.pop(2)
     assert outcomes[1].notes == [["table.weight"]] * 2 + [[]] * 6 + [1]
     assert outcomes[0].counts == [2] * 8
 
@@ -114,11 +102,8 @@ RECOMPUTING = {
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    ("way", "first_step", "sparse"),
-    [("torch", 0, False), ("torch", 3, False), ("torch", 0, True), ("reentrant", 3, False), ("by hand", 0, False)],
-)
-def test_both_passes_of_a_recomputation_see_the_same_weights(way, first_step, sparse):
+@pytest.mark.parametrize("way", RECOMPUTING)
+def test_both_passes_of_a_recomputation_see_the_same_weights(way):
     class Recomputing(Counting):
         def part(self, batch, anchor):
             self.notes.append(self.counts.sum().item())
@@ -127,8 +112,6 @@ def test_both_passes_of_a_recomputation_see_the_same_weights(way, first_step, sp
         def training_step(self, batch, batch_idx):
             if self.global_rank == 1:
                 assert go.acquire(timeout=30)
-                return super().training_step(batch, batch_idx)
-            if batch_idx < first_step:
                 return super().training_step(batch, batch_idx)
             return RECOMPUTING[way](self.part, batch, torch.ones((), requires_grad=True))
 
@@ -139,13 +122,13 @@ def test_both_passes_of_a_recomputation_see_the_same_weights(way, first_step, sp
                 wait_for(lambda: positions()[1] > positions()[0])
 
     go = FORK.Semaphore(0)
-    first, _ = fit(Recomputing(16, sparse), indices(16))
-    assert len(first.notes) == 2 * (8 - first_step)
+    first, _ = fit(Recomputing(16), indices(16))
+    assert len(first.notes) == 2 * 8
     assert first.notes[::2] == first.notes[1::2]
     assert first.counts == [1] * 16
 
 
-def test_weights_that_are_perturbed_for_a_pass_and_restored_become_local_copies():
+def test_weights_that_are_perturbed_for_a_pass_and_restored_lose_no_update():
     class Noisy(Counting):
         def before_step(self, batch, batch_idx):
             self.clean = self.table.weight.data.clone()
@@ -154,43 +137,72 @@ def test_weights_that_are_perturbed_for_a_pass_and_restored_become_local_copies(
         def on_after_backward(self):
             self.table.weight.data.copy_(self.clean)
 
-    outcomes = fit(Noisy(40), indices(40), callbacks=[NotingAliases()])
-    assert outcomes[0].counts == [1] * 40
-    assert outcomes[0].notes[1:] == outcomes[1].notes[1:] == [[]] * 19
+    assert fit(Noisy(40), indices(40))[0].counts == [1] * 40
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_a_module_that_is_safe_keeps_its_aliases(accumulation):
-    class Safe(Counting):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.table.weight.data.clamp_(max=1000)
-            self.to("cpu").float()
-            self.target.data = 0.5 * self.target.data  # A frozen average.
+@pytest.mark.oldest
+@pytest.mark.parametrize("in_optimizer", [False, True])
+def test_a_frozen_base_has_no_copy_until_it_is_written(in_optimizer):
+    class Adapting(Counting):
+        def on_train_batch_start(self, batch, batch_idx):
+            model = self.trainer.strategy._session.model
+            copied = {ref.name for ref, _, _ in model.exchanger.editable()}
+            self.notes.append((model.arena.is_in_window(self.base), "base" in copied, "other" in copied))
+            if self.global_step == 6:
+                self.base.data.mul_(2)
 
-    module = Safe(16)
-    module.target = nn.Parameter(torch.ones(2), requires_grad=False)
-    settings = {"max_epochs": 2, "accumulate_grad_batches": accumulation, "callbacks": [NotingAliases()]}
-    for outcome in fit(module, indices(16), **settings):
-        assert outcome.notes == [["table.weight", "target"]] * 16
-        assert outcome.counts == pytest.approx([2] * 16, abs=1)
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters() if in_optimizer else [self.table.weight], lr=1)
+
+    module = Adapting(8)
+    module.base, module.other = (nn.Parameter(torch.ones(4096), requires_grad=False) for _ in range(2))
+    for outcome in fit(module, indices(8), max_epochs=3):
+        assert outcome.notes == [(True, False, False)] * 7 + [(True, True, False)] * 5
+        assert (outcome.weights["base"] == 2).all()
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_compiled_module_keeps_its_aliases_unless_it_recomputes(checkpointed):
-    class Compiled(Counting):
-        def setup(self, stage):
-            def part(batch):
-                return self.table(batch).sin().sum()
+def test_a_write_to_one_element_of_a_large_frozen_base_is_not_lost():
+    class Patching(Counting):
+        def before_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 2):
+                self.base.data[1] = 5
 
-            function = (lambda batch: checkpoint(part, batch, use_reentrant=False)) if checkpointed else part
-            self.function = torch.compile(function, backend="aot_eager", fullgraph=True)
+    module = Patching(8)
+    module.base = nn.Parameter(torch.zeros(100_000), requires_grad=False)
+    assert [outcome.weights["base"].sum() for outcome in fit(module, indices(8))] == [5, 5]
+
+
+def test_a_layer_that_is_unfrozen_inside_an_epoch_is_trained_by_all_workers():
+    class Thawing(Counting):
+        def before_step(self, batch, batch_idx):
+            self.table.weight.requires_grad_(batch_idx >= 2)
 
         def training_step(self, batch, batch_idx):
-            return -self.function(batch)
+            self.notes += batch.tolist() * (batch_idx >= 2)
+            return super().training_step(batch, batch_idx) + 0 * self.other
 
-    first, _ = fit(Compiled(8), indices(8), callbacks=[NotingAliases()])
-    assert first.notes[-1] == ([] if checkpointed else ["table.weight"])
-    assert first.counts == pytest.approx([1] * 8, abs=checkpointed or 1)
+    module = Thawing(16).requires_grad_(False)
+    module.other = nn.Parameter(torch.zeros(()))
+    first, second = fit(module, indices(16))
+    assert first.counts == [row in first.notes + second.notes for row in range(16)]
+
+
+def test_a_compiled_step_exchanges_too():
+    class Compiled(Counting):
+        automatic_optimization = False
+
+        def on_train_start(self):
+            self.update = torch.compile(self.optimizers(use_pl_optimizer=False).step, backend="eager")
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.update()
+            self.notes.append(self.trainer.strategy._session.model.arena.shared("table.weight")[batch].item())
+
+    first, _ = fit(Compiled(8), indices(8), strategy=hogwild(sync_every=1))
+    assert first.counts == [1] * 8
+    assert 1 in first.notes
 
 
 def test_an_explicit_alias_that_is_rebound_is_an_error_with_the_remedy():
@@ -220,19 +232,30 @@ def test_a_layer_that_is_unfrozen_under_overlap_leaves_the_shared_model():
     assert fit(module, indices(16), strategy=hogwild(overlap=True), max_epochs=3)[0].counts == [2] * 16
 
 
-def test_torch_is_as_it_was_at_meeting_points():
-    def patched():
-        return "data" in vars(nn.Parameter), DefaultDeviceType.get_device_type is not stock
+@pytest.mark.oldest
+@pytest.mark.parametrize("local_copy", [None, False])
+def test_nothing_in_torch_is_replaced_while_workers_train(local_copy):
+    def functions():
+        modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "torch"]
+        spaces = {id(space): space for module in modules for space in (module, *vars(module).values())}.values()
+        found = {}
+        for space in (space for space in spaces if type(space) is ModuleType or issubclass(type(space), type)):
+            for key, value in vars(space).items():
+                value = value.fset or value.fget if type(value) is property else value
+                value = value.__func__ if type(value) in (staticmethod, classmethod) else value
+                if type(value) is FunctionType:
+                    found[f"{space.__name__}.{key}"] = value.__code__.co_filename
+        return found
 
     class Looking(Counting):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.notes.append(patched())
+        def on_after_backward(self):
+            found = functions()
+            self.notes += [len(found), [name for name, file in found.items() if Path(file).is_relative_to(package)]]
 
-        def on_train_epoch_end(self):
-            self.notes.append(patched())
-
-    stock = DefaultDeviceType.get_device_type
-    assert fit(Looking(2), indices(2))[0].notes == [(True, True), (False, False)]
+    package = Path(lightning_hogwild.__file__).parent
+    looked_at, ours = fit(Looking(2), indices(2), strategy=hogwild(local_copy=local_copy))[0].notes
+    assert looked_at > 10_000
+    assert ours == []
 
 
 @KINDS
@@ -243,7 +266,7 @@ def test_an_alias_that_turns_infinite_in_the_last_step_is_an_error(sparse):
                 self.trainer.strategy._session.team.wait_for_others()
                 self.table.weight.data[777] = torch.inf
 
-    message = error_of_fit(Overflowing(1000, sparse), indices(8))
+    message = error_of_fit(Overflowing(1000, sparse), indices(8), strategy=hogwild(local_copy=False))
     assert "'table.weight' is NaN or infinite" in message
 
 
@@ -255,7 +278,7 @@ def test_an_infinity_that_an_alias_holds_from_the_start_or_from_a_meeting_point_
     def run():
         module = Masked(10)
         module.table.weight.data[9] = torch.inf
-        trainer(max_epochs=2).fit(module, indices(8))
+        trainer(hogwild(local_copy=False), max_epochs=2).fit(module, indices(8))
         return module.counts.tolist()[8:]
 
     assert run_forked(run) == [[-torch.inf, torch.inf]]

@@ -1,0 +1,261 @@
+"""An edit counts once, whatever the tensor, the optimizer, the device and the distance between the workers."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_hogwild import Hogwild
+from tests.editing import OPTIONS, Editing, train
+from tests.processes import FORK, run_ranks
+from tests.simulated_streams import Streams
+from tests.support import wait_for
+from tests.test_devices import devices, on_device
+from tests.test_edits import Clamped, ReLoRA
+
+
+class Shifted(Editing):
+    """A step adds 1 to the worker's own row of `weight`. Before step 5, every worker doubles `edited` and adds 100."""
+
+    def __init__(self, kind="trained", size=4, dtype=torch.float32):
+        super().__init__()
+        self.weight, values = nn.Parameter(torch.zeros(2, 256)), torch.ones(size, 2, dtype=dtype)
+        if kind == "buffer":
+            self.register_buffer("edited", values)
+        elif kind == "table":
+            self.table = nn.Embedding(size, 2, sparse=True, _weight=values)
+        else:
+            self.edited = nn.Parameter(values, requires_grad=kind == "trained")
+        self.name = "table.weight" if kind == "table" else "edited"
+
+    @property
+    def target(self):
+        return self.table.weight if self.name != "edited" else self.edited
+
+    def before_batch(self):
+        if self.step == 5:
+            self.target.data.mul_(2).add_(100)
+
+    def loss(self):
+        self.notes.append(self.target[1, 1].item())
+        return -self.weight[self.rank].sum()
+
+
+def assert_counted_once(module, results, steps):
+    for result in results:
+        assert (result.weights[module.name] == 102).all()
+        assert (result.weights["weight"] == steps).all()
+
+
+@pytest.mark.oldest
+@OPTIONS
+@pytest.mark.parametrize(
+    ("kind", "size", "dtype"),
+    [
+        ("trained", 4, torch.bfloat16),
+        ("trained", 4, torch.complex64),
+        ("trained", 5000, torch.float64),
+        ("frozen", 5000, torch.float32),
+        ("buffer", 4, torch.int16),
+        ("table", 5000, torch.float32),
+    ],
+    ids=str,
+)
+def test_the_early_worker_is_not_pulled_back_nor_the_late_one_forward(kind, size, dtype, options):
+    class Uneven(Shifted):
+        def after_batch(self):
+            if (self.rank, self.step) == (0, 20):
+                ahead.set()
+            assert self.rank == 0 or ahead.wait(30)
+
+    ahead, module = FORK.Event(), Uneven(kind, size, dtype)
+    results = train(module, "plain", 30, local_copy=kind == "table" or None, **options)
+    assert_counted_once(module, results, 30)
+    assert [(result.notes, result.warnings) for result in results] == [([1] * 5 + [102] * 25, [])] * 2
+
+
+@pytest.mark.parametrize("kind", ["trained", "frozen"])
+def test_a_worker_that_is_too_late_to_wait_for_undoes_its_own_jump(kind):
+    class Uneven(Shifted):
+        def after_batch(self):
+            if (self.rank, self.step) == (0, 45):
+                ahead.set()
+            assert self.rank == 0 or ahead.wait(30)
+
+    ahead, module = FORK.Event(), Uneven(kind)
+    first, second = train(module, "plain", 50)
+    assert_counted_once(module, [first, second], 50)
+    assert second.notes[6:] == [102] * 44
+    assert "'edited'" in second.warnings[0]
+
+
+def test_a_jump_counts_once_across_a_pause_for_a_checkpoint(tmp_path):
+    class Pausing(Shifted):
+        def after_batch(self):
+            if (self.rank, self.step) == (0, 8):
+                self.trainer.save_checkpoint(tmp_path / "paused.ckpt")
+            if (self.rank, self.step) == (1, 0):
+                wait_for(lambda: self.trainer.strategy._session.team.called)
+
+    assert_counted_once(module := Pausing(), train(module, "trainer", 12), 12)
+
+
+@pytest.mark.parametrize("kind", ["trained", "buffer"])
+def test_edits_of_different_elements_in_the_same_step_are_all_kept(kind):
+    class OwnRow(Shifted):
+        def before_batch(self):
+            if self.step == 5:
+                self.edited.data[self.rank] = 7
+
+    assert train(OwnRow(kind), "plain", 12)[0].weights["edited"][:, 0].tolist() == [7, 7, 1, 1]
+
+
+def test_a_change_to_one_element_of_a_large_tensor_shows_in_its_version_counter():
+    class Sparse(Shifted):
+        @torch.no_grad()
+        def before_batch(self):
+            if self.step == 5:
+                self.edited[0, 1] += 100
+
+    assert train(Sparse(size=50_000), "plain", 12, merge="sum")[0].weights["edited"].sum() == 100_100
+
+
+@OPTIONS
+@pytest.mark.parametrize("merge", ["auto", "mean", "sum"])
+def test_an_edit_in_every_step_counts_once_for_each_step_of_all_workers(merge, options):
+    class Drifting(Shifted):
+        def before_batch(self):
+            self.edited.data.add_(1)
+
+    (result, _) = train(Drifting(), "plain", 100, merge=merge, max_lead=2, **options)
+    assert result.weights["edited"] == pytest.approx(torch.full((4, 2), 101.0), abs=4)
+
+
+class Sam(torch.optim.Optimizer):
+    """Moves the weights before its closure, and back afterwards."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.SGD(parameters, lr=1)
+        super().__init__(self.inner.param_groups, {})
+
+    def move(self, amount):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(amount)
+
+    def second_step(self):
+        self.move(-64)
+        self.inner.step()
+
+    def step(self, closure):
+        self.move(64)
+        closure()
+        self.second_step()
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("way", ["closure", "two methods", "by hand"])
+def test_an_optimizers_own_moves_are_no_edits(way):
+    def work(rank):
+        module = Shifted()
+        optimizer = Sam(module.parameters())
+        with Hogwild(module, optimizer, merge="sum") as run:
+            for module.step in range(12):
+                if way != "by hand":  # There, an edit can't be told from a step.
+                    module.before_batch()
+                optimizer.zero_grad()
+                if way == "closure":
+                    optimizer.step(lambda: module().backward())
+                elif way == "two methods":
+                    optimizer.move(64)
+                    module().backward()
+                    optimizer.second_step()
+                else:
+                    module().backward()
+                    module.weight.data.sub_(module.weight.grad)
+                run.step()
+        return module.weight.unique().tolist(), module.edited.unique().tolist()
+
+    assert run_ranks(work) == [([12], [1 if way == "by hand" else 102])] * 2
+
+
+def test_a_jump_before_steps_that_a_gradient_scaler_skips_counts_once():
+    def work(rank):
+        module = Shifted()
+        optimizer = module.make_optimizer()
+        with Hogwild(module, optimizer, merge="sum") as run:
+            module.edited.data.add_(100)
+            for step in range(6):
+                if step > 2 * rank:
+                    optimizer.step()
+                run.step()
+        return module.edited.unique().tolist()
+
+    assert run_ranks(work) == [[101]] * 2
+
+
+def test_an_edit_that_is_not_finite_stays_out_of_the_shared_model():
+    class Spoiling(Shifted):
+        def before_batch(self):
+            if (self.rank, self.step) == (1, 5):
+                self.edited.data[0] = torch.nan
+
+    with pytest.raises(pytest.fail.Exception, match="'edited' NaN or infinite"):
+        train(Spoiling(), "plain", 12)
+
+
+@devices("inline", "late", "staged", "cuda", extra=["late"])
+def test_edits_on_a_device(kind):
+    class OnDevice:
+        def on_train_start(self):
+            self.truth = self.truth.to(self.device)
+
+    def run(settings, options):
+        modules = [Shifted(), Shifted("frozen"), Shifted("table", 5000)]
+        for module in modules:
+            results = train(module, "trainer", 16, settings=settings, **options)
+            assert [result.notes for result in results] == [[1] * 5 + [102] * 11] * 2
+            assert_counted_once(module, results, 16)
+        for result in train(type("Clamping", (OnDevice, Clamped), {})(), "trainer", 20, settings=settings, **options):
+            assert min(result.notes) >= 0
+        folding = type("Folding", (OnDevice, ReLoRA), {})()
+        for result in train(folding, "trainer", 55, settings=settings, max_lead=4, **options):
+            assert max(result.notes[38:]) < 1.15 * result.notes[37]
+
+    on_device(kind, run)
+
+
+class Reads(TorchDispatchMode):
+    """Counts what makes the host wait for the device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result, tensors = op(*args, **kwargs or {}), [arg for arg in args if isinstance(arg, torch.Tensor)]
+        is_copy = op in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default) and result.is_cpu
+        blocks = is_copy and not (args[2:] and args[2]) and not (kwargs or {}).get("non_blocking")
+        depends = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        self.count += bool((blocks or depends) and not all(tensor.is_cpu for tensor in tensors))
+        return result
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("clamps", [False, True])
+def test_telling_edits_from_steps_reads_nothing_from_the_device(clamps):
+    def work(rank):
+        Streams("early", "early")
+        model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).to("sim:0")
+        optimizer, counts = torch.optim.SGD(model.parameters(), lr=0.01), []
+        with Hogwild(model, optimizer, max_lead=2) as run:
+            for _ in range(70):
+                with Reads() as reads:
+                    model(torch.randn(4, 64).to("sim:0")).sum().backward()
+                    optimizer.step()
+                    if clamps:
+                        model[0].weight.data.clamp_(min=0)
+                    run.step()
+                counts.append(reads.count)
+            with Reads() as reads:
+                model[0].bias.sum().item()
+        return sum(counts[20 * clamps :]), reads.count  # The first clamp is a jump.
+
+    assert run_ranks(work) == [(0, 1)] * 2
