@@ -1,13 +1,14 @@
-"""Samples a second, time to a fixed quality and memory, for six ways to train three workloads.
+"""Samples a second, time to a fixed quality and memory, for seven ways to train three workloads.
 
   single    one process that uses all cores, or one GPU
   ddp       DDP with `gradient_as_bucket_view`, and the learning rate scaled to its larger batch
   bare      a hand-written Hogwild loop without Lightning (CPU only)
   plain     that loop inside `with Hogwild(model, optimizer)`, with default options (CPU only)
+  default   HogwildStrategy()
   aliased   HogwildStrategy(local_copy=False) (CPU only)
   copies    HogwildStrategy(local_copy=True)
 
-`--baseline` adds the last two again, from another version of the package.
+`--baseline` adds the last three again, from another version of the package.
 
 Every run has the same samples, loader, optimizer, schedule and allocator settings, and pauses after the same numbers of
 samples. The clock starts after a short warm-up, and stops for evaluation.
@@ -33,7 +34,7 @@ from examples import wordnet
 
 TARGETS = {"convnet": 82.0, "mlp": 84.0, "embeddings": 55.0}
 MEASURES = {"convnet": "accuracy", "mlp": "accuracy", "embeddings": "hits at 10"}
-CONTENDERS = ("single", "ddp", "bare", "plain", "aliased", "copies")
+CONTENDERS = ("single", "ddp", "bare", "plain", "default", "aliased", "copies")
 CPU_ONLY = ("bare", "plain", "aliased")
 BASELINE = " before"
 MEMORY_BATCHES = 200
@@ -59,6 +60,7 @@ def _contender(name: str, workload: Workload, args: argparse.Namespace) -> Conte
         "ddp": Contender("ddp", args.devices, rate_factor=rate_factor),
         "bare": Contender("bare", args.devices),
         "plain": Contender("plain", args.devices),
+        "default": hogwild(args.devices),
         "aliased": hogwild(args.devices, local_copy=False),
         "copies": hogwild(args.devices, local_copy=True),
     }
@@ -100,7 +102,7 @@ def _show(report: Report, name: str, args: argparse.Namespace) -> None:
 
     references = [
         other
-        for other in ("ddp", "single", "bare", f"aliased{BASELINE}", f"copies{BASELINE}")
+        for other in ("ddp", "single", "bare", *(name + BASELINE for name in ("default", "aliased", "copies")))
         if other in args.contenders
     ]
     ratios = [f"/ {other}" for other in references]
@@ -144,7 +146,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.baseline:
         if not (args.baseline / "lightning_hogwild").is_dir():
             parser.error(f"{args.baseline} has no folder lightning_hogwild")
-        args.contenders += [name + BASELINE for name in args.contenders if name in ("aliased", "copies")]
+        args.contenders += [name + BASELINE for name in args.contenders if name in ("default", "aliased", "copies")]
     return args
 
 

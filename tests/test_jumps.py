@@ -178,6 +178,32 @@ def test_an_optimizers_own_moves_are_no_edits(way):
     assert run_ranks(work) == [([12], [1 if way == "by hand" else 102])] * 2
 
 
+class Mastered(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.detach().clone())
+            parameter.data.copy_(master if parameter.grad is None else master.sub_(parameter.grad))
+
+
+def test_edits_that_master_weights_take_back_stay_without_effect_and_a_jump_gets_a_warning():
+    class Clamping(Shifted):
+        def after_update(self):
+            if self.step > 8:
+                self.weight.data.clamp_(max=9)
+
+        def make_optimizer(self):
+            return Mastered(self.parameters())
+
+        def at_meeting(self):
+            self.notes = [self.optimizer.state[self.weight]["master"][self.rank, 0].item()]
+
+    for result in train(Clamping(), "plain", 30, merge="sum", max_lead=2):
+        assert (result.weights["edited"] == 1).all()
+        assert result.weights["weight"].max() == 9
+        assert result.notes[0] < 2 * 30
+        assert "'edited' was edited" in result.warnings[0]
+
+
 def test_a_jump_before_steps_that_a_gradient_scaler_skips_counts_once():
     def work(rank):
         module = Shifted()

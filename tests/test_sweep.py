@@ -64,6 +64,8 @@ class Case(NamedTuple):
         )
         if case.edit:  # Every worker must come to the steps with an edit, and have weights of its own.
             case = case._replace(data="equal", local_copy=case.local_copy or None)
+        if case.edit in ("reset", "jump") and case.habit == "master weights":  # Those would take the edit back.
+            case = case._replace(habit=None)
         if case.local_copy is False:
             case = case._replace(overlap=None)
         if case.habit == "equal buffer":  # Its collectives need equally many batches.

@@ -231,6 +231,7 @@ class Stepper:
                         edits.after_exchange()
                 if has_ended:
                     self._state.exchange()
+        edits.leave_to_optimizers(self._foreign.copied_parameters())
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -39,6 +39,7 @@ class Edits:
         self._tensors: dict[str, Tracked] = {}
         self._watches: list[Watch] = []
         self._constrained: set[str] = set()
+        self._overwritten: set[int] = set()
         self._jump: Jump | None = None
         self._is_open = self._must_refresh = False
         self._steps = self._layouts = 0
@@ -104,6 +105,13 @@ class Edits:
             self.close()
             for watch in self._watches:
                 watch.forget()
+
+    def leave_to_optimizers(self, parameters: set[int]) -> None:
+        """An optimizer's copy of these takes an edit back in each worker, so the edit must count in each, as steps do."""
+        if parameters or self._overwritten:
+            self._overwritten = parameters
+            for tensor in self._tensors.values():
+                tensor.is_overwritten = id(tensor.ref.store.get(tensor.ref.key)) in parameters
 
     def judge(self, moment: int) -> None:
         self._steps += 1
@@ -200,6 +208,8 @@ class Edits:
             number = self._ledger.find(tensor.ref.name, moments)
             if tensor.repeats:
                 self._undone.pop(tensor, None)
+            elif tensor.is_overwritten:
+                self._warn_of_optimizers_copy(tensor)
             elif number and (number <= self._writes_fetched or tensor.ref.name in written):
                 if tensor.stands_out():
                     self._undone[tensor] = self._steps
@@ -255,6 +265,15 @@ class Edits:
                 f"Rank {self._team.rank} edited '{tensor.ref.name}' after another worker's edit from the same step had "
                 "reached it, so its own edit was undone. That is right if all workers make the same edit. To keep them "
                 f"close enough to make it together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting point.",
+            )
+
+    def _warn_of_optimizers_copy(self, tensor: Tracked) -> None:
+        if tensor.stands_out():
+            self._warn_once(
+                "copy",
+                f"'{tensor.ref.name}' was edited inside a training step, and its optimizer keeps a copy of it. Such an "
+                "edit is merged like a step, and may count more than once. Edit it at a meeting point, such as "
+                "`on_train_epoch_start`.",
             )
 
     def _warn_once(self, topic: str, text: str) -> None:

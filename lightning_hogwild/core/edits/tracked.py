@@ -12,7 +12,7 @@ from lightning_hogwild.core.merge.mixing import differs
 from lightning_hogwild.core.merge.rule import BLOCK, lengths, working_dtype
 
 _STANDS_OUT = 4  # Times the usual change.
-_FADING = 0.7  # What is left of the usual change after a step. So an edit in every third step is a usual one.
+_FADING = 0.7  # What is left of the usual change after a step.
 SOON = 4  # Steps.
 
 
@@ -30,6 +30,7 @@ class Tracked:
         self.is_trained, self.is_table = self._stepped is not None, isinstance(copy, RowCopy)
         self.is_stepped, self.is_measured = self.is_trained or self.is_table, False
         self.jumps = 0
+        self.is_overwritten = False  # Whether its optimizer keeps a copy, from which it takes edits back.
         self.repeats = 0  # How many of its last changes in a row came soon after another.
         self._last_jump = -SOON - 1
 
@@ -61,7 +62,8 @@ class Tracked:
             vector = self.values.new_zeros(padded(self.spec.numel) * width, dtype=real)
             self._blocks = self._stepped.edits[self._index] = vector.view(-1, BLOCK)
             self._edits = self.spec.within(torch.view_as_complex(vector.view(-1, 2)) if width == 2 else vector, 0)
-            self._usual, self.is_measured = _longest_block(self.values - self.base), True
+            self._usual, self._last_size = vector.new_zeros(()), _longest_block(self.values - self.base)
+            self.is_measured = True
 
     def add_values(self, sign: int) -> None:
         """With -1 before the user's code and 1 after it, this adds up the edits."""
@@ -73,8 +75,12 @@ class Tracked:
         assert self._stepped is not None
         size = lengths(self._blocks.nan_to_num_(0, 0, 0)).max()  # inf - inf is NaN, but no edit.
         usual = torch.maximum(self._usual * _FADING, self._stepped.longest_step(self._index))
-        self._usual = torch.maximum(usual, size)
-        return size > 0, size > _STANDS_OUT * usual
+        usual = torch.maximum(usual, torch.minimum(size, self._last_size))  # It is usual if it comes twice in a row.
+        stands_out = size > _STANDS_OUT * usual
+        self._usual, self._last_size = torch.where(stands_out, usual, torch.maximum(usual, size)), size
+        if self.is_overwritten:
+            self.forget_edits()
+        return size > 0, stands_out
 
     def stands_out(self) -> Tensor:
         """Whether the whole change since the last exchange is more than steps could make. It takes a pass."""

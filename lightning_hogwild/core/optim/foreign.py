@@ -71,6 +71,10 @@ class ForeignOptimizers:
         for foreign in self._watched.values():
             foreign.before_checkpoint()
 
+    def copied_parameters(self) -> set[int]:
+        """The ids of those of which an optimizer is known to keep a copy."""
+        return {id(parameter) for foreign in self._watched.values() for parameter in foreign.copied}
+
     def can_judge(self, model: SharedModel) -> bool:
         """Whether the copies of the weights can be told by now. Exchanges in a step wait for that."""
         return not self._watched or model.exchanger.steps >= _STEPS_BEFORE_JUDGING
@@ -103,11 +107,15 @@ class _Foreign:
         self.written = _may_write(optimizer, parameters)
         self.copies = WeightCopies(optimizer, parameters, set(map(id, self.written)), team)
         self._found: dict[str, Family] = {}
+        self.copied: list[Tensor] = []
+        self._has_judged = False
         largest = max(self.written, key=lambda p: p.numel() * p.requires_grad, default=None)
         self._detector = None if largest is None else UndoDetector(largest, self._name)
 
     def after_step(self) -> None:
         self.copies.after_step()
+        if not self._has_judged:
+            self.copied = [self.parameters[index] for family in self.copies.likely() for index in family]
 
     def before_checkpoint(self) -> None:
         self.copies.before_checkpoint(self._found)
@@ -126,8 +134,9 @@ class _Foreign:
         if steps <= _STEPS_JUDGED_AGAIN and model.aliased_names:
             self.copies.judge_again()
         self._found = found = self.copies.find(judge=steps > 0 or self.copies.weights_have_changed())
-        written = [self.parameters[index] for family in found.values() for index in family]
-        model.give_up_aliases(written, f"{self._name} keeps a copy of the weights")
+        self._has_judged |= steps > 0
+        self.copied = [self.parameters[index] for family in found.values() for index in family]
+        model.give_up_aliases(self.copied, f"{self._name} keeps a copy of the weights")
         if self._must_share and steps:
             self._must_share = False
             self._explain_sharing(has_copy=bool(found))

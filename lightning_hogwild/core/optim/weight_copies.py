@@ -75,6 +75,11 @@ class WeightCopies:
             self._is_copy[path] = is_z or self._looks_like_weights(families[path])
         return {path: family for path, family in families.items() if self._is_copy.get(path)}
 
+    def likely(self) -> list[Family]:
+        """For the first steps, before any path is judged."""
+        families = self._families().items()
+        return [family for path, family in families if self._is_copy.get(path) or self._looks_like_weights(family)]
+
     def judge_again(self) -> None:
         """For aliases, which the others may have moved just before the first look. It asks for near equality."""
         for path, family in self._families().items():
