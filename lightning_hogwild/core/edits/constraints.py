@@ -22,7 +22,7 @@ def is_fresh(steps_in_view: int, steps: int, model: SharedModel, team: Team) -> 
 @contextmanager
 def keeping_constraints(model: SharedModel, edits: Edits, team: Team, steps_in_view: int) -> Iterator[None]:
     """All workers enter it, and take the shared model's values inside."""
-    reports = team.gather_by_rank((edits.to_keep, edits.writes_seen, steps_in_view, edits.written_since_seen()))
+    reports = team.gather_by_rank((edits.to_keep, edits.writes_seen, steps_in_view, edits.missed_edits()))
     most = max(steps for _, _, steps, _ in reports.values())
     source = max(reports, key=lambda rank: (is_fresh(reports[rank][2], most, model, team), *reports[rank][1:3]))
     names = set().union(*(names for names, *_ in reports.values())) - reports[source][3]

@@ -173,8 +173,13 @@ class Edits:
     def holds_jump(self) -> bool:
         return self._jump is not None
 
-    def written_since_seen(self) -> set[str]:
-        return self._ledger.written_after(self.writes_seen)
+    def missed_edits(self) -> set[str]:
+        """The tensors whose own values lack another worker's jump, but for those that are edited again and again."""
+        recurring = {name for name, tensor in self._tensors.items() if tensor.jumps > 1}
+        return self._ledger.written_after(self.writes_seen) - recurring - self._constrained_now()
+
+    def _constrained_now(self) -> set[str]:
+        return self._constrained | {tensor.ref.name for watch in self._watches for tensor in watch.constrained()}
 
     def _copy_what_others_wrote(self) -> None:
         """A frozen parameter's pages stop showing the shared model once this worker has written them, even in vain."""
@@ -253,7 +258,7 @@ class Edits:
         tensors = sorted((t for t in self._tensors.values() if not t.changes_often), key=_device)
         plan = [(tensor, tensor.is_measured) for tensor in tensors]
         if plan != self._plan:
-            self._constrained.update(tensor.ref.name for watch in self._watches for tensor in watch.constrained())
+            self._constrained = self._constrained_now()
             groups = groupby(tensors, _device)
             self._plan, self._watches = plan, [Watch([*own], model.arena, self._moments[-1]) for _, own in groups]
 
