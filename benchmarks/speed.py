@@ -122,6 +122,9 @@ def _show(report: Report, name: str, args: argparse.Namespace) -> None:
             for contender in args.contenders
         ),
     )
+    if "default" in args.contenders:
+        share = spread(values("watching_percent", "default"), ".1f")
+        print(f"With the default options, telling edits from steps takes {share}% of a step.")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -165,6 +168,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 report.add(
                     {"workload": name, "contender": contender, "repeat": repeat},
                     speed=result.speed,
+                    watching_percent=100 * result.watching / result.seconds,
                     seconds_to_target=time_to(TARGETS[name], result.curve),
                     **asdict(result) | memories[name, contender],
                 )

@@ -135,19 +135,13 @@ class Stepper:
             hooks.enter_context(register_first_post_hook(one, partial(self._post_hook, owner)))
 
     def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        return after_gradients(self._unless_in_wrapper, args, kwargs)
+        return None if self._is_in_wrapper else after_gradients(self._before_update, args, kwargs)
 
-    # A compiled `optimizer.step` would trace the next four.
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _unless_in_wrapper(self) -> None:
-        if not self._is_in_wrapper:
-            self._before_update()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _post_hook(self, owner: Optimizer, *_: Any) -> None:
         if not self._is_in_wrapper:
             self._after_update(owner)
+
+    # A compiled `optimizer.step` would trace the next four.
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _run_step(self, optimizer: Optimizer, step: Call, has_closure: bool) -> Any:
@@ -176,16 +170,17 @@ class Stepper:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_update(self) -> None:
         if self._is_training and not self._is_judged:
-            with self._timed():
-                self._is_judged = True
-                self._edits.close()
-                self._edits.judge(self._moment)
+            start, self._is_judged = time.perf_counter(), True
+            self._edits.close()
+            self._edits.judge(self._moment)
+            self._count_watching(start)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_update(self, optimizer: Optimizer) -> None:
         if not self._is_training:
             return
-        self._before_update()  # If the closure was never called.
+        if not self._is_judged:  # The closure was never called.
+            self._before_update()
         self._is_judged = False
         self._have_stepped.add(optimizer)
         self._by_hand.rule_out()
@@ -195,8 +190,9 @@ class Stepper:
         # The parameters of an optimizer that is never stepped go along, in case they are trained by hand.
         idle = set(self._optimizers) - self._have_stepped if self._exchanger.steps > _BATCHES_BEFORE_IDLE else ()
         self._exchange({optimizer, *idle})
-        with self._timed():
-            self._edits.open()
+        start = time.perf_counter()
+        self._edits.open()
+        self._count_watching(start)
 
     def _after_batch_without_step(self, stepped: Collection[Optimizer]) -> None:
         """The worker may be updating its weights by hand, or only using them, as an actor does."""
@@ -232,6 +228,11 @@ class Stepper:
                 if has_ended:
                     self._state.exchange()
         edits.leave_to_optimizers(self._foreign.copied_parameters())
+
+    def _count_watching(self, start: float) -> None:
+        stats, seconds = self._team.stats, time.perf_counter() - start
+        stats.exchanging += seconds
+        stats.watching += seconds
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

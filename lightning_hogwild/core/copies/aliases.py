@@ -52,9 +52,9 @@ class FrozenParameters:
     def suspects(self) -> list[TensorRef]:
         """Those that have been unfrozen, or whose samples have changed since the last call."""
         last, self._last = self._last, self._samples.take()
-        if torch.equal(last, self._last):
+        if (change := self._samples.change(last, self._last)) is None:
             return [ref for ref in self.refs if self._tensors[ref.name].requires_grad]
-        counts = self._samples.count(last != self._last).tolist()
+        counts = self._samples.count(change != 0).tolist()
         return [ref for ref, count in zip(self.refs, counts, strict=True) if count or ref.tensor.requires_grad]
 
     def is_written(self, ref: TensorRef) -> bool:

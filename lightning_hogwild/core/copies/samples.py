@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.merge.mixing import as_bits
 
 MOST_SAMPLES = 1024  # For each tensor. A smaller one is sampled whole.
+
+Taken = Tensor | list[bytes]
 
 
 class Samples:
@@ -29,10 +32,19 @@ class Samples:
         self._starts, self._ends = torch.tensor(bounds, dtype=torch.int64, device=self._device).view(-1, 2).t().clone()
         self._detector: MoveDetector | None = None
 
-    def take(self) -> Tensor:
+    def take(self) -> Taken:
+        """On the host they are bytes, since one call of torch with cold caches would cost more than all the copying."""
         self._locate()
-        parts = [torch.cat(views) for views in self._views] or [self._starts]
+        if self._arrays is not None:
+            return [array.tobytes() for array in self._arrays]
+        parts = [torch.cat(views) for views in self._views]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def change(self, before: Taken, now: Taken) -> Tensor | None:
+        """Integers that are 0 where a sample is the same. None if that is known of all."""
+        if isinstance(before, Tensor) and isinstance(now, Tensor):
+            return now - before
+        return None if now == before else self._decode(now) - self._decode(before)
 
     def count(self, marked: Tensor) -> Tensor:
         """How many of each tensor's samples are marked."""
@@ -52,9 +64,14 @@ class Samples:
         self._bits = [self._flatten(ref, spec) for ref, spec in zip(self._refs, self._specs, strict=True)]
         views = [self._bits[index][:: self._strides[index]] for index in self._order]
         self._views = [list(group) for _, group in groupby(views, lambda view: view.dtype)]
+        self._arrays = [view.numpy() for view in views] if self._device.type == "cpu" else None
         found = [ref.store.get(ref.key) for ref in self._refs]
         are_views = all(t is not None and t.data_ptr() == b.data_ptr() for t, b in zip(found, self._bits, strict=True))
         self._detector = MoveDetector(self._refs) if are_views else None
+
+    def _decode(self, taken: Taken) -> Tensor:
+        pairs = zip(taken, self._arrays or (), strict=True)
+        return torch.from_numpy(np.concatenate([np.frombuffer(part, array.dtype) for part, array in pairs]))
 
     def _flatten(self, ref: TensorRef, spec: TensorSpec) -> Tensor:
         """In the shared model's order. A buffer that has been resized or removed reads as zeros."""

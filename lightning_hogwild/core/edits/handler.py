@@ -124,7 +124,8 @@ class Edits:
             self._handle_jumps(moment, written)
         self._moments.append(moment)
         self._write_jump()
-        self._warn_of_undone(self._steps - SOON)
+        if self._undone:
+            self._warn_of_undone(self._steps - SOON)
         is_known = self._jump or all(watch.is_on_host for watch in self._watches)
         self._ledger.set_checked(moment if is_known else self._moments[0])
 

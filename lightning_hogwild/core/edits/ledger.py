@@ -25,13 +25,14 @@ class Ledger:
         specs = {name: TensorSpec.of(torch.empty(shape, dtype=torch.int64)) for name, shape in shapes.items()}
         specs["outlines"] = TensorSpec.of(torch.empty(len(model.specs), _KEPT, OUTLINE, dtype=torch.float32))
         arena, self._rank = Arena(specs, node.rank, node.gather), node.rank
-        self._writes, self._checked, self._count = (arena.shared(name).numpy() for name in shapes)
+        self._writes = arena.shared("writes").numpy()
+        self._checked, self._count = (arena.shared(name).numpy().data for name in ("checked", "count"))
         self._outlines, self._index = arena.shared("outlines"), {name: i for i, name in enumerate(model.specs)}
 
     @property
     def count(self) -> int:
         """The jumps that have been written to the shared model."""
-        return int(self._count[0])
+        return self._count[0]
 
     def clear(self) -> None:
         """For a meeting point from which all workers go on at the same step."""
@@ -46,7 +47,7 @@ class Ledger:
         return any(moment in moments for rank, moment in enumerate(self._checked.tolist()) if rank != self._rank)
 
     def begin_write(self) -> None:
-        self._count += 1
+        self._count[0] += 1
 
     def record(self, name: str, moments: range, outline: Tensor) -> None:
         """Call it under the model's lock."""

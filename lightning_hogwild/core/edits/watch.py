@@ -27,30 +27,35 @@ class Watch:
         self._measured = [index for index, tensor in enumerate(tensors) if tensor.is_measured]
         is_sampled = [not (t.spec.numel <= MOST_SAMPLES or t.is_measured or t.is_table) for t in tensors]
         self._large = [index for index, sampled in enumerate(is_sampled) if sampled]
+        self._places = [(tensors[index].ref.store, tensors[index].ref.key) for index in self._large]
         self._summed = [index for index in self._large if tensors[index].is_trained]
+        self._summed_on_device = torch.tensor(self._summed, dtype=torch.int64, device=self.device)
         # A table's rows change without a step too, as by `max_norm`, and the exchange deals with those.
         sizes = zip(tensors, self._samples.sizes, strict=True)
         self._tolerated = torch.tensor([size // 2 * tensor.is_table for tensor, size in sizes], device=self.device)
         self._nothing = torch.zeros(len(tensors), dtype=torch.bool, device=self.device)
         self._edited = self._newly_edited = self._jumped = self._constrained = self._nothing
         self._calm_until = torch.full((), moment, device=self.device)
-        self._changes: list[Tensor] = []
+        self._change: Tensor | None = None  # Of the samples, since the last `judge`.
+        self._change_of_sums: Tensor | None = None
         self._touched: set[int] = set()
-        self._updates = 0
+        self._updates, self._was_open = 0, False
         self.is_on_host = self.device.type == "cpu"
         self.calm = torch.ones((), device=self.device)
         """1 until there has been a jump, and then 0."""
 
     def open(self) -> None:
         """The user's code runs from here."""
-        self._before, self._signs = self._look(), self._read_signs()
+        self._before, self._sums, self._signs = self._samples.take(), self._checksums(), self._read_signs()
         for index in self._measured:
             self.tensors[index].add_values(-1)
 
     def close(self) -> None:
         """Integers wrap around, so a later stretch of the user's code can take an edit back exactly."""
-        changes = [now.sub_(before) for now, before in zip(self._look(), self._before, strict=True)]
-        self._changes = list(map(torch.add, changes, self._changes)) if self._changes else changes
+        self._change = _add(self._change, self._samples.change(self._before, self._samples.take()))
+        if self._sums is not None and (sums := self._checksums()) is not None:
+            self._change_of_sums = _add(self._change_of_sums, sums - self._sums)
+        self._was_open = True
         if (signs := self._read_signs()) != self._signs:
             self._touched.update(i for i, now, old in zip(self._large, signs, self._signs, strict=True) if now != old)
         for index in self._measured:
@@ -58,22 +63,21 @@ class Watch:
 
     def forget(self) -> None:
         """The changes since the last :meth:`judge` were steps."""
-        self._changes, self._touched = [], set()
+        self._take_changes()
         for tensor in self.tensors:
             tensor.forget_edits()
 
     def judge(self, moment: int) -> bool:
         """Sorts the changes since the last call into jumps and small edits. Says False if there surely are none."""
-        changes, touched, self._changes, self._touched = self._changes, self._touched, [], set()
-        self._updates += bool(changes)
-        if not changes or (self.is_on_host and not (self._measured or touched or any(map(_any, changes)))):
+        was_open, change, sums, touched = self._take_changes()
+        self._updates += was_open
+        if not was_open or (change is None and sums is None and not (self._measured or touched)):
             self._edited = self._newly_edited = self._nothing
             return False
-        samples, *sums = changes
-        edited = self._samples.count(samples != 0) > self._tolerated
-        for index, change in zip(self._summed, sums[0], strict=True) if sums else ():
-            edited[index] |= change != 0
-        for index in touched.difference(self._summed if sums else ()):
+        edited = self._nothing.clone() if change is None else self._samples.count(change != 0) > self._tolerated
+        if sums is not None:
+            edited |= self._nothing.index_copy(0, self._summed_on_device, sums != 0)
+        for index in touched.difference(() if sums is None else self._summed):
             if self.tensors[index].fits:
                 edited[index] |= self.tensors[index].stands_out()
         stands_out = edited.clone() if self._measured else edited
@@ -108,21 +112,22 @@ class Watch:
     def _chosen(self, flags: Tensor) -> list[Tracked]:
         return [tensor for tensor, flag in zip(self.tensors, flags.tolist(), strict=True) if flag]
 
-    def _look(self) -> list[Tensor]:
-        updates, found = self._updates, [self._samples.take()]
-        is_due = (
-            updates & (updates - 1) == 0 if updates < _UPDATES_PER_CHECKSUM else not updates % _UPDATES_PER_CHECKSUM
-        )
-        if is_due and self._summed:
-            found.append(torch.stack([self._samples.checksum(index) for index in self._summed]))
-        return found
+    def _take_changes(self) -> tuple[bool, Tensor | None, Tensor | None, set[int]]:
+        changes = self._was_open, self._change, self._change_of_sums, self._touched
+        self._was_open, self._change, self._change_of_sums, self._touched = False, None, None, set()
+        return changes
+
+    def _checksums(self) -> Tensor | None:
+        """They are due before the first update, after 1, 2, 4 and so on, and later at regular intervals."""
+        updates = self._updates
+        if not self._summed or (updates & (updates - 1) and updates % _UPDATES_PER_CHECKSUM):
+            return None
+        return torch.stack([self._samples.checksum(index) for index in self._summed])
 
     def _read_signs(self) -> list[object]:
-        found = (self.tensors[index].ref for index in self._large)
-        tensors = (ref.store.get(ref.key) for ref in found)
+        tensors = [store.get(key) for store, key in self._places]
         return [None if t is None or t.is_inference() else (t._version, t.data_ptr()) for t in tensors]
 
 
-def _any(change: Tensor) -> bool:
-    """NumPy's is several times quicker on a few thousand integers."""
-    return bool(change.numpy().any())
+def _add(total: Tensor | None, change: Tensor | None) -> Tensor | None:
+    return change if total is None else total if change is None else total + change
