@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse(argv, workers=[2], seeds=1, samples=512)
     report = Report(args)
     runs = {"one device": Contender("single")} | {
-        f"{workers} workers, {state}": hogwild(workers, share_optimizer_state=share)
+        f"{workers} workers, {state}": hogwild(
+            workers, share_optimizer_state=share, local_copy=False if workers == 2 else None
+        )
         for workers in args.workers
         for state, share in STATES.items()
     }

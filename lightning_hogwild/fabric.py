@@ -35,7 +35,7 @@ class _Hogwild(Workers, FabricHooks):
         fabric = Fabric(strategy="hogwild", devices=4)
         fabric = Fabric(strategy=HogwildStrategy(sync_every=2), accelerator="gpu", devices=2)
 
-    An optimizer's parameters are exchanged after its own steps. ``fabric.setup``, ``barrier``, ``save`` and ``load``
+    An optimizer's parameters are exchanged in its own steps. ``fabric.setup``, ``barrier``, ``save`` and ``load``
     are meeting points, where all workers get the same weights. Keep the learning rate of a single device.
 
     The arguments are those of ``lightning_hogwild.HogwildStrategy`` and of Fabric's ``DDPStrategy``. Here ``max_lead``

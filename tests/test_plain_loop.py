@@ -17,7 +17,7 @@ from tests.processes import FORK, free_port, run_forked, run_ranks
 from tests.support import wait_for
 
 pytestmark = pytest.mark.oldest
-MODES = pytest.mark.parametrize("options", [{}, {"local_copy": True}, {"overlap": True}], ids=str)
+MODES = pytest.mark.parametrize("options", [{"local_copy": False}, {}, {"overlap": True}], ids=str)
 writing = FORK.Lock()  # An aliased update writes the whole tensor, and could erase another worker's row.
 
 

@@ -1,8 +1,10 @@
 """What the launching process does for its children, before they start and when they must end."""
 
+import inspect
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch.multiprocessing
@@ -48,8 +50,11 @@ def fork_errors_explained() -> Iterator[None]:
 
 
 @contextmanager
-def outliving_children(has_started: Any) -> Iterator[None]:
-    """torch ends all its children when one fails. Here only rank 0's end counts, once it ``has_started``."""
+def outliving_children(launcher: Any, has_started: Any) -> Iterator[None]:
+    """torch ends all its children when one fails. Here only rank 0's end counts, once it ``has_started``.
+
+    The module of Lightning's ``launcher`` gets a stand-in for ``torch.multiprocessing``.
+    """
     stock: Any = torch.multiprocessing.start_processes  # type: ignore[attr-defined]
 
     def start_processes(*args: Any, **kwargs: Any) -> Any:
@@ -71,7 +76,8 @@ def outliving_children(has_started: Any) -> Iterator[None]:
         return context
 
     with ExitStack() as patch:
-        patch.enter_context(replaced(torch.multiprocessing, "start_processes", start_processes))
+        stand_in = SimpleNamespace(**vars(torch.multiprocessing) | {"start_processes": start_processes})
+        patch.enter_context(replaced(inspect.getmodule(type(launcher).launch), "mp", stand_in))
         yield
 
 

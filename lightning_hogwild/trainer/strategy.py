@@ -33,8 +33,8 @@ from lightning_hogwild.trainer.survival import check_min_workers
 class HogwildMixin(Workers, Communication):
     """Trains one model with several workers that never wait for each other inside a step.
 
-    On CPU the workers update the model in shared memory, without locks (Niu et al. 2011, "Hogwild!"). On GPUs each
-    trains a local copy, and exchanges its change with the shared model. A step means what it means under DDP, but
+    Each worker trains a local copy, and exchanges its change with a model in shared memory. CPU workers update sparse
+    tables there directly, without locks (Niu et al. 2011, "Hogwild!"). A step means what it means under DDP, but
     an update comes from one worker's batch, so keep the learning rate of a single device::
 
         Trainer(strategy="hogwild", devices=4)
@@ -45,7 +45,7 @@ class HogwildMixin(Workers, Communication):
     Args:
         sync_every: Optimizer steps between a local copy's exchanges. None chooses from the workers and ``overlap``.
         local_copy: True gives each worker its own copy of every parameter. False has the workers update the shared
-            model itself, on CPU only. None chooses for each parameter.
+            model itself, on CPU only. None does that for sparse tables, and keeps frozen parameters once.
         merge: How a local copy's change enters the shared model: "auto", "mean" or "sum".
         workers_per_device: Worker processes for each of the Trainer's devices.
         share_optimizer_state: Whether all workers use one set of moments and accumulators. None shares them only
@@ -142,7 +142,7 @@ class HogwildMixin(Workers, Communication):
         self._has_started = multiprocessing.RawValue("b") if outlives else None
         with Session.launching(self.num_processes, forking=self._method == "fork"), on_cpu(pickled):
             try:
-                with outliving_children(self._has_started) if outlives else nullcontext():
+                with outliving_children(self.launcher, self._has_started) if outlives else nullcontext():
                     return stock(partial(self._work, kwargs["trainer"], function, in_children), *args, **kwargs)
             except BaseException:
                 if in_children and self.launcher is not None:  # Such as Ctrl-C that reached this process alone.

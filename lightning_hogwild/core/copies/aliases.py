@@ -13,10 +13,10 @@ class Aliases:
     """The optimizer writes these in the shared model itself, and the other workers read that at once."""
 
     def __init__(self, refs: list[TensorRef], arena: Arena) -> None:
-        self._arena = arena
         for ref in refs:
             ref.point_at(arena.window(ref.name))
-        self._set(refs)
+        self._arena, self.refs, self._tensors = arena, refs, [ref.tensor for ref in refs]
+        self._detector = MoveDetector(refs)
 
     def write_back(self, *, may_train_moved: bool) -> list[TensorRef]:
         """After ``p.data = ...``, writes the new values to the shared model. Returns those that are being trained."""
@@ -29,17 +29,8 @@ class Aliases:
                 moved.append((ref, tensor.data.clone()))  # It may have been swapped with one that is written first.
         for ref, values in moved:
             ref.point_at(arena.window(ref.name).copy_(values))
-        self._set(self.refs)
+        self._detector = MoveDetector(self.refs)
         return [ref for ref, _ in moved if ref.tensor.requires_grad]
-
-    def give_up(self, refs: list[TensorRef]) -> None:
-        """Gives these memory of their own."""
-        for ref in refs:
-            ref.point_at(ref.tensor.data.clone())
-        self._set([ref for ref in self.refs if all(ref is not other for other in refs)])
-
-    def _set(self, refs: list[TensorRef]) -> None:
-        self.refs, self._tensors, self._detector = refs, [ref.tensor for ref in refs], MoveDetector(refs)
 
 
 class FrozenParameters:

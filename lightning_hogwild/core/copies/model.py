@@ -183,7 +183,11 @@ class SharedModel:
 
     def _give_up(self, aliases: list[TensorRef]) -> None:
         if aliases:
-            self._aliases.give_up(aliases)
+            for ref in aliases:
+                ref.point_at(ref.tensor.data.clone())
+            self._aliases = Aliases(
+                [ref for ref in self._aliases.refs if self.arena.is_in_window(ref.tensor)], self.arena
+            )
             self._copy_from_now_on(aliases)
 
     def _copy_from_now_on(self, refs: list[TensorRef]) -> None:

@@ -5,7 +5,7 @@ averaged over the workers by the exchange. A **jump** is a large or rare one, su
 is written to the shared model once, however many workers make it in the same step.
 """
 
-import warnings
+import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.model import SharedModel
-from lightning_hogwild.core.edits.jump import Jump
+from lightning_hogwild.core.edits.jump import LONGEST_HOLD, Jump
 from lightning_hogwild.core.edits.ledger import Ledger
-from lightning_hogwild.core.edits.tracked import SOON, Tracked
+from lightning_hogwild.core.edits.notices import Notices
+from lightning_hogwild.core.edits.tracked import Tracked
 from lightning_hogwild.core.edits.watch import Watch
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.workers.team import Team
 
 BATCH = 512  # The moments in one batch.
-LONGEST_HOLD = 32  # Steps for which a jump waits for the other workers.
 _LOCK_PATIENCE = 0.05  # Seconds, before a jump is left for the next step.
 _STEPS_UNREAD = 6  # Beyond the period, the most steps before an exchange has told the host of a jump on a device.
 
@@ -50,8 +50,7 @@ class Edits:
         self.to_keep: set[str] = set()
         """The constrained tensors. It is known from a flush until the next step."""
         self._plan: list[tuple[Tracked, bool]] = []  # What the watches were made for.
-        self._undone: dict[Tracked, int] = {}  # With the step, until it is clear whether it changes all the time.
-        self._warned: set[str] = set()
+        self._notices = Notices(team.rank)
 
     @property
     def calm(self) -> dict[torch.device, Tensor]:
@@ -107,7 +106,7 @@ class Edits:
                 watch.forget()
 
     def leave_to_optimizers(self, parameters: set[int]) -> None:
-        """An optimizer's copy of these takes an edit back in each worker, so the edit must count in each, as steps do."""
+        """An optimizer's copy of these takes an edit back in each worker, so the edit must count in each too."""
         if parameters or self._overwritten:
             self._overwritten = parameters
             for tensor in self._tensors.values():
@@ -124,8 +123,7 @@ class Edits:
             self._handle_jumps(moment, written)
         self._moments.append(moment)
         self._write_jump()
-        if self._undone:
-            self._warn_of_undone(self._steps - SOON)
+        self._notices.warn_of_undone(self._steps)
         is_known = self._jump or all(watch.is_on_host for watch in self._watches)
         self._ledger.set_checked(moment if is_known else self._moments[0])
 
@@ -160,7 +158,7 @@ class Edits:
         self._moments.append(moment)
         self._write_jump(now=not may_hold)
         self._ledger.set_checked()
-        self._warn_of_undone(self._steps + 1)
+        self._notices.warn_of_undone(math.inf)
         self._copy_what_others_wrote()
         tensors = (self._tensors[name] for name in self.to_keep & self._tensors.keys() if keeps_constrained)
         own = [(tensor, tensor.values.clone()) for tensor in tensors if not tensor.copy.is_held]
@@ -213,25 +211,21 @@ class Edits:
                 self._constrained.add(tensor.ref.name)
             number = self._ledger.find(tensor.ref.name, moments)
             if tensor.repeats:
-                self._undone.pop(tensor, None)
-            elif tensor.is_overwritten:
-                self._warn_of_optimizers_copy(tensor)
+                continue
+            if tensor.is_overwritten:
+                if tensor.stands_out():
+                    self._notices.warn_of_optimizers_copy(tensor)
             elif number and (number <= self._writes_fetched or tensor.ref.name in written):
                 if tensor.stands_out():
-                    self._undone[tensor] = self._steps
+                    self._notices.note_undone(tensor, self._steps)
                 tensor.undo_change()
             else:
                 self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD)
                 self._jump.add(tensor)
                 if earlier:  # A worker that holds one jump after another would never exchange.
                     earlier.moments, earlier.deadline = range(min(earlier.moments[0], moments[0]), moments.stop), 0
-        if self._team.node.count > 1 and (trained := [tensor for tensor in tensors if tensor.ref.tensor.requires_grad]):
-            self._warn_once(
-                "machines",
-                f"'{trained[0].ref.name}' was edited inside a training step. Such an edit counts once on each machine, "
-                "and the machines' changes are then merged like steps. Edit it at a meeting point, such as "
-                "`on_train_epoch_start`, or train on one machine.",
-            )
+            if self._team.node.count > 1 and tensor.is_stepped:
+                self._notices.warn_of_machines(tensor)
 
     def _write_jump(self, *, now: bool = False) -> None:
         if (jump := self._jump) is None:
@@ -262,30 +256,6 @@ class Edits:
             self._constrained = self._constrained_now()
             groups = groupby(tensors, _device)
             self._plan, self._watches = plan, [Watch([*own], model.arena, self._moments[-1]) for _, own in groups]
-
-    def _warn_of_undone(self, before_step: int) -> None:
-        for tensor in [tensor for tensor, step in self._undone.items() if step < before_step]:
-            del self._undone[tensor]
-            self._warn_once(
-                "late",
-                f"Rank {self._team.rank} edited '{tensor.ref.name}' after another worker's edit from the same step had "
-                "reached it, so its own edit was undone. That is right if all workers make the same edit. To keep them "
-                f"close enough to make it together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting point.",
-            )
-
-    def _warn_of_optimizers_copy(self, tensor: Tracked) -> None:
-        if tensor.stands_out():
-            self._warn_once(
-                "copy",
-                f"'{tensor.ref.name}' was edited inside a training step, and its optimizer keeps a copy of it. Such an "
-                "edit is merged like a step, and may count more than once. Edit it at a meeting point, such as "
-                "`on_train_epoch_start`.",
-            )
-
-    def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(text, stacklevel=1)
 
 
 def _device(tensor: Tracked) -> str:

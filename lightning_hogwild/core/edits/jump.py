@@ -9,6 +9,8 @@ from lightning_hogwild.core.edits.tracked import Tracked
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.merge.mixing import as_bits, differs
 
+LONGEST_HOLD = 32  # Steps for which a jump waits for the other workers.
+
 
 class Jump:
     """Its tensors stay out of the exchange until it is written, so that nothing pulls this worker back.
