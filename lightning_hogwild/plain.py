@@ -99,7 +99,7 @@ class Hogwild:
             loop.end(error)
 
     def step(self) -> None:
-        """Call it after each optimizer step. It waits for no other worker, unless ``max_lead`` is given."""
+        """Call it after each optimizer step, or each batch. Without ``max_lead`` it waits for nobody."""
         if loop := self._open_loop():
             loop.step()
 

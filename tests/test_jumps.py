@@ -131,6 +131,103 @@ def test_an_edit_in_every_step_counts_once_for_each_step_of_all_workers(merge, o
     assert result.weights["edited"] == pytest.approx(torch.full((4, 2), 101.0), abs=4)
 
 
+@OPTIONS
+def test_small_edits_are_averaged_in_elements_that_only_one_worker_has_changed(options):
+    class Nudging(Shifted):
+        def before_batch(self):
+            if self.step % 6 == 5:
+                self.weight.data[0, 0] += 0.5
+
+        def loss(self):
+            return -self.weight[:, 1:].sum()
+
+    assert train(Nudging(), "plain", 63, max_lead=2, **options)[0].weights["weight"][0, 0] == pytest.approx(5, abs=1)
+
+
+@OPTIONS
+def test_weights_that_the_workers_set_a_step_apart_are_not_added_up(options):
+    class Apart(Shifted):
+        def before_batch(self):
+            if self.step == 5 + self.rank:
+                self.edited.data.fill_(10)
+                both.wait(30)
+
+    both = FORK.Barrier(2)
+    assert (train(Apart(), "plain", 12, **options)[0].weights["edited"] == 10).all()
+
+
+@OPTIONS
+def test_frequent_meeting_points_lose_no_step_of_a_constrained_tensor(options):
+    class Clamping(Shifted):
+        def loss(self):
+            return super().loss() + self.weight[0, 0] * (1 + (self.rank == 0))
+
+        def after_update(self):
+            self.weight.data.clamp_(min=0)
+
+    weight = train(Clamping(), "plain", 1, epochs=30, merge="sum", **options)[0].weights["weight"]
+    assert weight[0, 0] >= 0
+    assert weight[:, 1].tolist() == pytest.approx([30, 30], abs=1)
+
+
+@OPTIONS
+def test_weights_that_are_swapped_in_around_a_meeting_point_come_back_once(options):
+    def work(rank):
+        module = Shifted()
+        with Hogwild(module, optimizer := module.make_optimizer(), **options) as run:
+            for _ in range(3):
+                for _ in range(4):
+                    optimizer.step()
+                    run.step()
+                module.edited.data.fill_(5)
+                with run.meeting():
+                    pass
+                module.edited.data.fill_(1)
+        return module.edited.unique().tolist()
+
+    assert run_ranks(work) == [[1]] * 2
+
+
+def test_a_target_network_still_follows_when_only_the_slow_worker_is_left():
+    class Following(Shifted):
+        def __init__(self):
+            super().__init__()
+            self.copy = nn.Parameter(torch.zeros(2, 256), requires_grad=False)
+            self.weight.data += torch.rand(2, 256)
+
+        def after_batch(self):
+            if self.step % 10 == 9:
+                self.copy.data.copy_(self.weight)
+            if (self.rank, self.step) == (0, 59):
+                finished.set()
+
+        def before_batch(self):
+            assert self.rank == 0 or finished.wait(30)
+
+    finished = FORK.Event()
+    for result in train(Following(), "plain", 60):
+        assert (result.weights["copy"] - result.weights["weight"]).abs().max() <= 2
+        assert result.warnings == []
+
+
+def test_a_jump_in_one_optimizers_step_leaves_the_others_clamped_weights_alone():
+    def work(rank):
+        critic, generator, lowest = Shifted(), Shifted(), 0
+        optimizers = [module.make_optimizer() for module in (critic, generator)]
+        with Hogwild(nn.ModuleList([critic, generator]), optimizers, max_lead=2) as run:
+            for step in range(40):
+                critic.weight.sum().backward()
+                optimizers[0].step()
+                critic.weight.data.clamp_(min=0)
+                generator.edited.data.add_(step % 8 == 0)
+                optimizers[1].step()
+                run.step()
+                lowest = min(lowest, critic.weight.min().item())
+        return lowest, generator.edited.unique().tolist()
+
+    assert run_ranks(work) == [(0, [6])] * 2
+
+
 class Sam(torch.optim.Optimizer):
     """Moves the weights before its closure, and back afterwards."""
 
@@ -204,19 +301,21 @@ def test_edits_that_master_weights_take_back_stay_without_effect_and_a_jump_gets
         assert "'edited' was edited" in result.warnings[0]
 
 
-def test_a_jump_before_steps_that_a_gradient_scaler_skips_counts_once():
+def test_jumps_before_steps_that_a_gradient_scaler_skips_count_once():
     def work(rank):
         module = Shifted()
         optimizer = module.make_optimizer()
         with Hogwild(module, optimizer, merge="sum") as run:
             module.edited.data.add_(100)
             for step in range(6):
-                if step > 2 * rank:
+                if step == 1:  # A second batch without a step, and with another edit.
+                    module.weight.data.add_(100)
+                if step > 1 + 2 * rank:
                     optimizer.step()
                 run.step()
-        return module.edited.unique().tolist()
+        return module.edited.unique().tolist(), module.weight.unique().tolist()
 
-    assert run_ranks(work) == [[101]] * 2
+    assert run_ranks(work) == [([101], [100])] * 2
 
 
 def test_an_edit_that_is_not_finite_stays_out_of_the_shared_model():

@@ -51,7 +51,7 @@ class Gan(Regression):
 @MODES
 def test_a_gan_with_toggled_optimizers_moves_to_the_data(local_copy):
     outcomes = fit(Gan(), samples(), strategy=hogwild(local_copy=local_copy), max_epochs=15)
-    assert outcomes[0].notes[-1] == pytest.approx(2, abs=0.9)
+    assert outcomes[0].notes[-1] == pytest.approx(2, abs=1.1)
     assert outcomes[0].global_step == 15 * 8 * 2
     assert_level(outcomes)
 

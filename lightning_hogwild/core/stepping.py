@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.edits.by_hand import HandUpdates
-from lightning_hogwild.core.edits.constraints import is_fresh, keeping_constraints
-from lightning_hogwild.core.edits.handler import BATCH, Edits
+from lightning_hogwild.core.edits.constraints import Constraints
+from lightning_hogwild.core.edits.handler import MOMENTS_PER_BATCH, Edits
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, is_foreign, shows_updates
 from lightning_hogwild.core.optim.guards import refusing_collectives
 from lightning_hogwild.core.optim.hooks import Call, after_gradients, register_first_post_hook, wrapping_step
@@ -37,6 +37,7 @@ class Stepper:
             state,
         )
         self._edits, self._by_hand = Edits(model, team), HandUpdates(model)
+        self._constraints = Constraints(model, self._edits, team)
         self.position = 0
         """The batches before the current one. It tells which of the workers' edits are from the same step."""
         self.on_update: Callable[[], None] = lambda: None
@@ -46,13 +47,14 @@ class Stepper:
         self._have_stepped: set[Optimizer] = set()
         self._hooks: ExitStack | None = None
         self._is_training = self._watches = self._is_in_wrapper = self._is_judged = False
-        self._updates_in_batch = self._batches_without_step = self._steps_in_view = 0
+        self._updates_in_batch = self._batches_without_step = self._steps_seen = 0
         self._has_flushed = True
 
     def start(self, optimizers: Sequence[Optimizer], position: int | None) -> None:
         """All workers call it, and then wait for each other."""
         self._optimizers, self._is_training, self._has_flushed = optimizers, True, False
         self._watches = self._model.has_copies and shows_updates(optimizers, self._model.module)
+        self._constraints.put_back()
         self._edits.start(position)
         if position is not None:
             self.position, self._updates_in_batch, self._is_judged = position, 0, False
@@ -76,9 +78,9 @@ class Stepper:
         """With ``may_hold``, a jump may wait for the other workers until :meth:`stop`."""
         self._model.after_batch(optimized=False)
         if not self._has_flushed:
-            self._has_flushed, self._steps_in_view = True, self._exchanger.steps_in_view
+            self._has_flushed, self._steps_seen = True, self._exchanger.steps_in_view
         if self._by_hand.are_suspected:
-            self._edits.count_as_steps()
+            self._edits.stop_watching()
         with self._timed(), self._foreign.following(self._model), self._edits.flushing(may_hold=may_hold):
             self._exchanger.flush()
         self._state.exchange()
@@ -89,7 +91,7 @@ class Stepper:
             self.flush(may_hold=False)
         self._unhook()  # Some optimizers save all their attributes.
         steps = self._exchanger.steps + self._team.others_steps()
-        keeps = not self._exchanger.is_interrupted and is_fresh(self._steps_in_view, steps, self._model, self._team)
+        keeps = not self._exchanger.is_interrupted and self._constraints.is_fresh(self._steps_seen, steps)
         with self._foreign.following(self._model), self._edits.flushing(may_hold=False, keeps_constrained=keeps):
             self._exchanger.pull(training=True)
 
@@ -98,10 +100,10 @@ class Stepper:
         self.release()
         if self._edits.holds_jump:
             self.flush(may_hold=False)
-        self._edits.count_as_steps()
+        self._edits.stop_watching()
 
     def keeping_constraints(self) -> AbstractContextManager[None]:
-        return keeping_constraints(self._model, self._edits, self._team, self._steps_in_view)
+        return self._constraints.keeping(self._steps_seen)
 
     def release(self) -> None:
         self._is_training = False
@@ -115,7 +117,7 @@ class Stepper:
     @property
     def _moment(self) -> int:
         """An even number. A flush takes the odd one after it."""
-        return self.position * BATCH + min(2 + 2 * self._updates_in_batch, BATCH - 2)
+        return self.position * MOMENTS_PER_BATCH + min(2 + 2 * self._updates_in_batch, MOMENTS_PER_BATCH - 2)
 
     def _hook(self) -> None:
         self._hooks = hooks = ExitStack()
@@ -201,7 +203,7 @@ class Stepper:
         if self._watches:
             by_hand.after_batch_without_step()
         if by_hand.are_found or not self._watches:
-            edits.count_as_steps()
+            edits.stop_watching()
             if self._model.has_copies:
                 edits.judge(self._moment)
             self._exchange(stepped)
@@ -219,12 +221,12 @@ class Stepper:
         self._has_flushed = False
         self._foreign.after_step(stepped)
         lanes, edits = self._exchanger.count_step(stepped), self._edits
-        if (lanes or edits.has_news) and self._foreign.can_judge(self._model):
+        if (lanes or edits.has_news(stepped)) and self._foreign.can_judge(self._model):
             with self._timed():
                 with self._foreign.following(self._model):
                     has_ended = self._exchanger.advance(lanes, edits.calm)
-                    if edits.has_news:
-                        edits.after_exchange()
+                    if edits.has_news(stepped):
+                        edits.after_exchange(stepped)
                 if has_ended:
                     self._state.exchange()
         edits.leave_to_optimizers(self._foreign.copied_parameters())

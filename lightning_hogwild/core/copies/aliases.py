@@ -43,10 +43,8 @@ class FrozenParameters:
     def suspects(self) -> list[TensorRef]:
         """Those that have been unfrozen, or whose samples have changed since the last call."""
         last, self._last = self._last, self._samples.take()
-        if (change := self._samples.change(last, self._last)) is None:
-            return [ref for ref in self.refs if self._tensors[ref.name].requires_grad]
-        counts = self._samples.count(change != 0).tolist()
-        return [ref for ref, count in zip(self.refs, counts, strict=True) if count or ref.tensor.requires_grad]
+        changed = {ref.name for ref in self._samples.changed(last, self._last)}
+        return [ref for ref in self.refs if ref.name in changed or self._tensors[ref.name].requires_grad]
 
     def is_written(self, ref: TensorRef) -> bool:
         """A change that another worker has merged shows here too, and doesn't count."""

@@ -148,7 +148,7 @@ class Exchanger:
         """Returns the lanes that :meth:`advance` has work for. With ``stepped``, only those optimizers' count."""
         busy = []
         for lane in self._lanes:
-            if not (stepped and lane.optimizers and lane.optimizers.isdisjoint(stepped)):
+            if lane.takes_part(stepped):
                 lane.steps += 1
                 lane.is_due |= (lane.steps + self._phase) % self.period == 0
                 if lane.is_due or lane.is_in_flight:
@@ -177,13 +177,21 @@ class Exchanger:
         if not self.is_interrupted:
             self._finish(self._lanes)
 
-    def flush(self) -> None:
+    def mark_outdated(self) -> None:
+        for lane in self._lanes:
+            lane.is_outdated = True
+
+    def outdated_lanes(self, stepped: Collection[Optimizer]) -> list[Lane]:
+        return [lane for lane in self._lanes if lane.is_outdated and lane.takes_part(stepped)]
+
+    def flush(self, lanes: list[Lane] | None = None) -> None:
         """Brings every change so far to the shared model, and takes the others'. It leaves out the held copies."""
         if self.is_interrupted:
             return
-        self._finish(self._lanes)
-        for lane in self._lanes:
+        self._finish(lanes := lanes or self._lanes)
+        for lane in lanes:
             self._start(lane, {}, final=True)
+            lane.is_outdated = False
 
     def flush_kept(self) -> None:
         """Call it when all workers are at the same step, and so hold equal values if the module keeps them equal."""

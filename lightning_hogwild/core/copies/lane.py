@@ -1,5 +1,6 @@
 """Local copies that are exchanged at the same moments."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
@@ -21,6 +22,7 @@ class Lane:
     tables: list[RowCopy] = field(default_factory=list)
     steps: int = 0
     is_due: bool = False
+    is_outdated: bool = False  # Whether it must take the shared values in its next step.
     is_in_flight: bool = False
     steps_merged: int = 0
     total_steps_seen: int = 0  # The common lane's steps, at this one's last exchange.
@@ -30,3 +32,7 @@ class Lane:
         Marks(),
     )  # Its steps that are wholly in the shared model, and the journal's marks then.
     has_exchanged: bool = False  # Since it last pulled.
+
+    def takes_part(self, stepped: Collection[Optimizer]) -> bool:
+        """If ``stepped`` is empty, all optimizers count as stepped."""
+        return not (stepped and self.optimizers and self.optimizers.isdisjoint(stepped))

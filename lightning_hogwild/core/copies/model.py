@@ -31,6 +31,7 @@ class SharedModel:
     arena: Arena
     """The shared model's memory. It is made anew when the module's tensors change in number, shape or type."""
     non_finite: NonFiniteCheck
+    _aliases: Aliases
     _frozen: FrozenParameters
 
     def __init__(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ Taken = Tensor | list[bytes]
 
 
 class Samples:
-    """The bits of evenly spaced elements of some tensors on one device. Nothing here reads from that device."""
+    """The bits of evenly spaced elements of some tensors on one device. They stay on that device."""
 
     def __init__(self, refs: Sequence[TensorRef], arena: Arena) -> None:
         self._refs, self._specs = refs, [arena.specs[ref.name] for ref in refs]
@@ -41,10 +41,16 @@ class Samples:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def change(self, before: Taken, now: Taken) -> Tensor | None:
-        """Integers that are 0 where a sample is the same. None if that is known of all."""
+        """Integers that are 0 where a sample is the same. On the host it returns None if all are the same."""
         if isinstance(before, Tensor) and isinstance(now, Tensor):
             return now - before
         return None if now == before else self._decode(now) - self._decode(before)
+
+    def changed(self, before: Taken, now: Taken) -> list[TensorRef]:
+        """Unlike the other methods, this one reads from the device."""
+        if (change := self.change(before, now)) is None:
+            return []
+        return list(compress(self._refs, self.count(change != 0).tolist()))
 
     def count(self, marked: Tensor) -> Tensor:
         """How many of each tensor's samples are marked."""

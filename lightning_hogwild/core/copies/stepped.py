@@ -31,6 +31,7 @@ class SteppedCopy(LocalCopy):
         self._weight, self._workers, self.is_trained = merging
         self._exchanges = 0  # Since the last pull.
         self._lengths: Tensor | None = None  # Of the last steps' change.
+        self._is_edited: Tensor | None = None  # For each block, in the exchange that is under way.
         self.edits: dict[int, Tensor] = {}
         """By the index of a tensor, the blocks in which someone adds up its edits. An exchange clears them."""
 
@@ -48,10 +49,14 @@ class SteppedCopy(LocalCopy):
     def _is_survey(self) -> bool:
         return self._exchanges < _EXCHANGES_PER_SURVEY or self._exchanges % _EXCHANGES_PER_SURVEY == 0
 
+    def _with_edited(self, contested: Tensor, rows: slice) -> Tensor:
+        return contested if self._is_edited is None else contested.masked_fill_(self._is_edited[rows], 1)
+
     def _measure(self, change: Tensor, sign: int, values: Tensor, steps: rule.Steps, calm: Tensor | None) -> Tensor:
         """Counts an exchange, and works out the rule's factors for each block. Returns the amount of the change.
 
         It scales the edits within ``change``, which holds the change times ``sign``, so that their mean arrives.
+        For that, all elements of an edited block count as contested.
         """
         self._exchanges += 1
         edits = [(self.span.rows(i), blocks if calm is None else blocks.mul_(calm)) for i, blocks in self.edits.items()]
@@ -64,7 +69,10 @@ class SteppedCopy(LocalCopy):
             if self._is_survey:
                 self._longest = rule.longest_steps(values)
             self._factors = rule.factors(length, self._longest, steps.own, steps.effective_workers)
+        self._is_edited = is_edited = torch.zeros_like(length, dtype=torch.bool) if edits else None
         for rows, blocks in edits:
+            assert is_edited is not None
+            torch.gt(rule.lengths(blocks), 0, out=is_edited[rows])
             share = 1 - self._factors.held_back[rows] if self._weight is None else self._weight
             change[rows].add_(blocks.div_(share * self._workers), alpha=sign)
             blocks.zero_()
@@ -90,7 +98,8 @@ class PromptCopy(SteppedCopy):
     def prepare(self, fragment: Fragment, shared: Tensor) -> None:
         if self._weight is None:  # `work` gets the contested part of the change.
             span, rows = self.span, fragment.rows
-            torch.ne(shared, span.base.blocks[rows], out=fragment.work).mul_(span.local.blocks[rows])
+            contested = torch.ne(shared, span.base.blocks[rows], out=fragment.work)
+            self._with_edited(contested, rows).mul_(span.local.blocks[rows])
 
     @override
     def merge(self, fragment: Fragment, shared: Tensor) -> Tensor:
@@ -168,7 +177,7 @@ class LateCopy(SteppedCopy):
             return torch.sub(shared, negated, alpha=self._weight, out=negated)
         # On a device the shares are in half precision, which halves the bytes to write and read for them.
         room = marks if marks.is_cpu else fragment.work.view(torch.float16)[:, : rule.BLOCK]
-        shares = rule.shares(marks, self._factors.held_back[fragment.rows], out=room)
+        shares = rule.shares(self._with_edited(marks, fragment.rows), self._factors.held_back[fragment.rows], out=room)
         return torch.addcmul(shared, negated, shares, value=-1, out=negated)
 
     @override

@@ -9,24 +9,22 @@ _MOST_LOOKS = 16
 class HandUpdates:
     """Those updates can't be told from edits, so every change counts as a step until an optimizer has taken one.
 
-    A batch may also lack a step because it accumulates, or because a gradient scaler has skipped it. So the weights
-    must change in two batches. A look waits for the device, so only the run's first batches get one.
+    A batch may also lack a step because it accumulates, or because a gradient scaler has skipped it. So the same
+    tensor must change in two batches. A look waits for the device, so only the run's first batches get one.
     """
 
     def __init__(self, model: SharedModel) -> None:
-        self._model, self._looks_left, self._changes = model, _MOST_LOOKS, 0
+        self._model, self._looks_left = model, _MOST_LOOKS
+        self._changed: set[str] = set()
+        self.are_found = False
         self._last: list[tuple[Samples, Taken]] = []
 
     @property
-    def are_found(self) -> bool:
-        return self._changes >= 2
-
-    @property
     def are_suspected(self) -> bool:
-        return self._changes == 1 and self._looks_left > 0
+        return bool(self._changed) and self._looks_left > 0 and not self.are_found
 
     def rule_out(self) -> None:
-        self._looks_left, self._changes, self._last = 0, 0, []
+        self._looks_left, self.are_found, self._last = 0, False, []
 
     def before_batch(self) -> None:
         if self._looks_left and not self.are_found:
@@ -35,8 +33,9 @@ class HandUpdates:
     def after_batch_without_step(self) -> None:
         if self._looks_left and not self.are_found:
             self._looks_left -= 1
-            changes = (samples.change(before, samples.take()) for samples, before in self._last)
-            self._changes += any(change is not None and bool(change.any()) for change in changes)
+            changed = {ref.name for samples, before in self._last for ref in samples.changed(before, samples.take())}
+            self.are_found = not changed.isdisjoint(self._changed)
+            self._changed |= changed
 
     def _by_device(self) -> list[Samples]:
         model, aliased = self._model, self._model.aliased_names

@@ -13,8 +13,10 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.model import SharedModel
+from lightning_hogwild.core.edits.followers import find_followers
 from lightning_hogwild.core.edits.jump import LONGEST_HOLD, Jump
 from lightning_hogwild.core.edits.ledger import Ledger
 from lightning_hogwild.core.edits.notices import Notices
@@ -23,7 +25,7 @@ from lightning_hogwild.core.edits.watch import Watch
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.workers.team import Team
 
-BATCH = 512  # The moments in one batch.
+MOMENTS_PER_BATCH = 512
 _LOCK_PATIENCE = 0.05  # Seconds, before a jump is left for the next step.
 _STEPS_UNREAD = 6  # Beyond the period, the most steps before an exchange has told the host of a jump on a device.
 
@@ -41,12 +43,13 @@ class Edits:
         self._constrained: set[str] = set()
         self._overwritten: set[int] = set()
         self._jump: Jump | None = None
-        self._is_open = self._must_refresh = False
+        self._is_open = self._must_fetch = False
+        self._is_near_meeting = True  # From a flush until the next update.
         self._steps = self._layouts = 0
         self._moments = deque([0], maxlen=model.exchanger.period + _STEPS_UNREAD)  # Of the last calls of `judge`.
-        self.writes_seen = 0
-        """The number of the last jump that the weights include. It doesn't rise at a flush."""
-        self._writes_fetched = 0
+        self.jumps_seen = 0
+        """The written jumps that the weights included when the user's code last ran on them."""
+        self._jumps_fetched = 0  # Those that an exchange has brought, or is about to. That may have been a flush.
         self.to_keep: set[str] = set()
         """The constrained tensors. It is known from a flush until the next step."""
         self._plan: list[tuple[Tracked, bool]] = []  # What the watches were made for.
@@ -62,10 +65,14 @@ class Edits:
         """Whether any trained tensor has been edited."""
         return any(is_measured for _, is_measured in self._plan)
 
-    @property
-    def has_news(self) -> bool:
+    def has_news(self, stepped: Collection[Optimizer]) -> bool:
         """Whether :meth:`after_exchange` has anything to do."""
-        return self._must_refresh or self._ledger.count != self._writes_fetched or self._exchanger.has_met_jump
+        is_new = self._must_fetch or self._ledger.count != self._jumps_fetched
+        return is_new or self._exchanger.has_met_jump or bool(self._exchanger.outdated_lanes(stepped))
+
+    def fetch_soon(self) -> None:
+        """The next step ends with the shared model's values, whatever the period and the overlap."""
+        self._must_fetch = True
 
     def start(self, position: int | None) -> None:
         """All workers call it, and then wait for each other. ``position`` is None after a pause within an epoch."""
@@ -74,10 +81,10 @@ class Edits:
         if position is not None:
             self._ledger.clear()
             self._moments.clear()
-            self._moments.append(position * BATCH + 1)
+            self._moments.append(position * MOMENTS_PER_BATCH + 1)
         self._ledger.set_checked(self._moments[-1])
         self.to_keep.clear()
-        self.writes_seen = self._writes_fetched = self._ledger.count
+        self.jumps_seen = self._jumps_fetched = self._ledger.count
         self._follow_copies()
         for watch in self._watches:
             watch.forget()
@@ -98,15 +105,18 @@ class Edits:
             for watch in self._watches:
                 watch.close()
 
-    def count_as_steps(self) -> None:
-        """For weights that are trained without an optimizer's ``step``. Nothing is watched until the next `open`."""
+    def stop_watching(self) -> None:
+        """Until the next :meth:`open`. The changes since the last update count as steps."""
         if self._is_open:
             self.close()
             for watch in self._watches:
                 watch.forget()
 
     def leave_to_optimizers(self, parameters: set[int]) -> None:
-        """An optimizer's copy of these takes an edit back in each worker, so the edit must count in each too."""
+        """Edits of these parameters count as steps, since an optimizer keeps a copy of them.
+
+        Each worker's next step takes the edit back. If the edit counted once, it would be taken back too often.
+        """
         if parameters or self._overwritten:
             self._overwritten = parameters
             for tensor in self._tensors.values():
@@ -122,22 +132,30 @@ class Edits:
         if written or not all(watch.calm for watch in may_wait):
             self._handle_jumps(moment, written)
         self._moments.append(moment)
+        self._is_near_meeting = False
         self._write_jump()
         self._notices.warn_of_undone(self._steps)
         is_known = self._jump or all(watch.is_on_host for watch in self._watches)
         self._ledger.set_checked(moment if is_known else self._moments[0])
 
-    def after_exchange(self) -> None:
-        """Takes care of a jump that an exchange has met on a device, and fetches any that has been written."""
-        has_met_jump, must_fetch = self._exchanger.has_met_jump, self._ledger.count != self._writes_fetched
-        if not (has_met_jump or self._steps == 1) and self.calm:  # The last exchange may have brought it already.
-            self._writes_fetched = self._ledger.count
+    def after_exchange(self, stepped: Collection[Optimizer]) -> None:
+        """Takes care of a jump that an exchange has met on a device, and fetches any that has been written.
+
+        The parameters of an optimizer that hasn't just ``stepped`` wait for its own step, which its constraints follow.
+        """
+        exchanger = self._exchanger
+        self._must_fetch |= self._ledger.count != self._jumps_fetched
+        if not (exchanger.has_met_jump or self._steps == 1) and self.calm:  # The last exchange may have brought it.
+            self._jumps_fetched = self._ledger.count
         self._handle_jumps(self._moments[-1])
         self._write_jump()
-        if must_fetch or self._must_refresh:
+        if self._must_fetch:
             self._copy_what_others_wrote()
-            self._exchanger.flush()
-            self.writes_seen = self._writes_fetched
+            exchanger.mark_outdated()
+        if lanes := exchanger.outdated_lanes(stepped):
+            exchanger.flush(lanes)
+            if not exchanger.outdated_lanes(()):
+                self.jumps_seen = self._jumps_fetched
 
     @contextmanager
     def flushing(self, *, may_hold: bool, keeps_constrained: bool = True) -> Iterator[None]:
@@ -146,6 +164,7 @@ class Edits:
         So the constrained tensors keep this worker's own values. With ``may_hold``, a jump goes on waiting.
         """
         was_open, moment = self._is_open, self._moments[-1] + 1
+        self._is_near_meeting = True
         self.close()
         self._exchanger.check_for_collectives()
         for watch in self._watches:
@@ -172,17 +191,17 @@ class Edits:
     def holds_jump(self) -> bool:
         return self._jump is not None
 
-    def missed_edits(self) -> set[str]:
+    def outdated(self) -> set[str]:
         """The tensors whose own values lack another worker's jump, but for those that are edited again and again."""
         recurring = {name for name, tensor in self._tensors.items() if tensor.jumps > 1}
-        return self._ledger.written_after(self.writes_seen) - recurring - self._constrained_now()
+        return self._ledger.written_after(self.jumps_seen) - recurring - self._constrained_now()
 
     def _constrained_now(self) -> set[str]:
         return self._constrained | {tensor.ref.name for watch in self._watches for tensor in watch.constrained()}
 
     def _copy_what_others_wrote(self) -> None:
         """A frozen parameter's pages stop showing the shared model once this worker has written them, even in vain."""
-        self._must_refresh, self._writes_fetched = False, self._ledger.count
+        self._must_fetch, self._jumps_fetched = False, self._ledger.count
         self._model.copy_frozen(self._ledger.written_after(0))
 
     def _handle_jumps(self, moment: int, written: Collection[str] = ()) -> None:
@@ -205,41 +224,43 @@ class Edits:
 
     def _hold(self, tensors: list[Tracked], moments: range, written: Collection[str]) -> None:
         earlier = self._jump
+        for tensor in find_followers((t for t in tensors if t.jumps < 2), self._tensors.values()):
+            tensor.is_follower = True
         for tensor in tensors:
             tensor.count_jump(self._steps)
             if tensor.jumps == 1 and tensor.is_trained and not tensor.stands_out():
                 self._constrained.add(tensor.ref.name)
-            number = self._ledger.find(tensor.ref.name, moments)
-            if tensor.repeats:
+            write = self._ledger.find(tensor.ref.name, moments)
+            if tensor.repeats or tensor.is_follower:
                 continue
             if tensor.is_overwritten:
-                if tensor.stands_out():
+                if not self._is_near_meeting and tensor.stands_out():  # Schedule-free's `eval()` is no fault.
                     self._notices.warn_of_optimizers_copy(tensor)
-            elif number and (number <= self._writes_fetched or tensor.ref.name in written):
+            elif write and (write.number <= self._jumps_fetched or tensor.ref.name in written):
                 if tensor.stands_out():
                     self._notices.note_undone(tensor, self._steps)
                 tensor.undo_change()
             else:
-                self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD)
+                self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD, self._jumps_fetched)
                 self._jump.add(tensor)
                 if earlier:  # A worker that holds one jump after another would never exchange.
                     earlier.moments, earlier.deadline = range(min(earlier.moments[0], moments[0]), moments.stop), 0
-            if self._team.node.count > 1 and tensor.is_stepped:
+            if self._team.node.count > 1 and tensor.is_optimized:
                 self._notices.warn_of_machines(tensor)
 
     def _write_jump(self, *, now: bool = False) -> None:
         if (jump := self._jump) is None:
             return
         # A worker that is further behind wouldn't be here before the deadline.
-        first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), BATCH)
+        first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), MOMENTS_PER_BATCH)
         if now or self._steps >= jump.deadline or not self._ledger.is_anyone_within(range(first - reach, first)):
             with self._model.locked(None if now else lambda seconds: seconds < _LOCK_PATIENCE) as locked:
                 if not locked:
                     return
-                has_seen_all = self.writes_seen == self._ledger.count
+                has_seen_all = self.jumps_seen == self._ledger.count
                 if jump.write(self._model.arena, self._ledger) and has_seen_all:
-                    self.writes_seen = self._ledger.count
-            self._jump, self._must_refresh = None, True
+                    self.jumps_seen = self._ledger.count
+            self._jump, self._must_fetch = None, True
 
     def _follow_copies(self) -> None:
         """Makes new watches if the local copies have changed, or the way to watch one. The findings must be read."""
@@ -250,7 +271,7 @@ class Edits:
             else Tracked(ref, model.arena.specs[ref.name], copy, index)
             for ref, copy, index in self._exchanger.editable()
         }
-        tensors = sorted((t for t in self._tensors.values() if not t.changes_often), key=_device)
+        tensors = sorted((t for t in self._tensors.values() if t.is_watched), key=_device)
         plan = [(tensor, tensor.is_measured) for tensor in tensors]
         if plan != self._plan:
             self._constrained = self._constrained_now()

@@ -15,56 +15,63 @@ LONGEST_HOLD = 32  # Steps for which a jump waits for the other workers.
 class Jump:
     """Its tensors stay out of the exchange until it is written, so that nothing pulls this worker back.
 
-    The first worker to write a jump is the last to make it, if the others could wait, and so has the newest weights.
+    Workers that are early wait for the others. So the last one to make a jump writes it, and has the newest weights.
     """
 
-    def __init__(self, moments: range, deadline: int) -> None:
-        """``deadline`` is the step after which this worker waits no longer."""
-        self.moments, self.deadline = moments, deadline
+    def __init__(self, moments: range, deadline: int, fetched: int) -> None:
+        """After the step ``deadline`` this worker waits no longer. It had ``fetched`` so many jumps before this one."""
+        self.moments, self.deadline, self._fetched = moments, deadline, fetched
         self._before: dict[Tracked, Tensor] = {}
 
     def add(self, tensor: Tracked) -> None:
         if tensor not in self._before:
             self._before[tensor] = tensor.base.to("cpu", copy=True)
-        tensor.take_change()
+        tensor.rebase()
         tensor.copy.is_held = True
 
     def write(self, arena: Arena, ledger: Ledger) -> bool:
-        """Call it under the arena's lock. Returns whether this worker was the first to write each of the tensors."""
-        first = [tensor for tensor in self._before if not ledger.find(tensor.ref.name, self.moments)]
-        second = [tensor for tensor in self._before if tensor not in first]
+        """Call it under the arena's lock. Returns False if another worker has written any of the tensors before.
+
+        That worker's edit counts as the same one if it is from the same step, or if this worker made its own without
+        having seen it. Only elements that the other left alone are written then.
+        """
         parts = {t: (before, t.base.cpu(), arena.shared(t.ref.name)) for t, before in self._before.items()}
-        # A second worker may still write the elements that the first left alone, but a mask stays whole or stays out.
-        clashes = any(not tensor.is_stepped and _clashes(*parts[tensor]) for tensor in second)
-        if clashes:  # So do the weights that this worker's mask has pruned, and that the other's will prune.
-            first = [tensor for tensor in first if not (tensor.is_trained and tensor.jumps > 1)]
-        additions = [] if clashes else [tensor for tensor in second if not tensor.is_stepped]
-        if first or additions:
+        found = {tensor: ledger.find(tensor.ref.name, self.moments, after=self._fetched) for tensor in parts}
+        written = {tensor: write for tensor, write in found.items() if write}
+        whole, partial = [tensor for tensor in parts if tensor not in written], list(written)
+        if any(not tensor.is_optimized and _overlaps(*parts[tensor]) for tensor in written):
+            # Half of this worker's mask must not be written, nor the weights as that mask has pruned them.
+            whole, partial = [tensor for tensor in whole if not (tensor.is_trained and tensor.jumps > 1)], []
+        recorded = [*whole, *(tensor for tensor in partial if not tensor.is_optimized)]
+        if recorded:
             ledger.begin_write()  # First, so that a worker which sees part of the jump fetches the rest.
-        for tensor in (*first, *(() if clashes else second)):
+        for tensor in (*whole, *partial):
             before, after, shared = parts[tensor]
-            if tensor in first and tensor.is_stepped:
+            if tensor.is_optimized and tensor not in written:
                 shared.copy_(_stepped(before, after, shared))
             else:
                 changed = (
-                    differs(after, before) if tensor in first else differs(after, before) & ~differs(shared, before)
+                    differs(after, before) & ~differs(shared, before) if tensor in written else differs(after, before)
                 )
                 as_bits(shared).copy_(torch.where(changed, as_bits(after), as_bits(shared)))
-            if tensor in first or tensor in additions:
-                ledger.record(tensor.ref.name, self.moments, _outline(after))
-        is_outdated = any(t.is_stepped and self._is_another_start(t, *parts[t][:2], ledger) for t in second)
-        for tensor in self._before:
+        is_outdated = any(
+            t.is_optimized and _is_another_start(*parts[t][:2], write.outline) for t, write in written.items()
+        )
+        for tensor in recorded:
+            ledger.record(tensor.ref.name, self.moments, outline(parts[tensor][1]))
+        for tensor in parts:
             tensor.copy.is_held = False
             if isinstance(tensor.copy, RowCopy):
                 tensor.copy.mark_all_rows()
-            if is_outdated and tensor.is_stepped:  # The steps since were made for weights that nobody has.
+            if is_outdated and tensor.is_optimized:  # The steps since were made for weights that nobody has.
                 tensor.undo_change()
-        return not second
+        return not written
 
-    def _is_another_start(self, tensor: Tracked, before: Tensor, after: Tensor, ledger: Ledger) -> bool:
-        """Whether the first worker's edit gave quite other values, as a random initialisation does."""
-        own, theirs = _outline(after), ledger.outline(tensor.ref.name, self.moments)
-        return bool((theirs - own).norm() > max(own.norm(), (own - _outline(before)).norm()) / 2)
+
+def _is_another_start(before: Tensor, after: Tensor, theirs: Tensor) -> bool:
+    """Whether the other worker's edit gave quite other values, as a random initialisation does."""
+    own = outline(after)
+    return bool((theirs - own).norm() > max(own.norm(), (own - outline(before)).norm()) / 2)
 
 
 def _stepped(before: Tensor, after: Tensor, shared: Tensor) -> Tensor:
@@ -73,12 +80,12 @@ def _stepped(before: Tensor, after: Tensor, shared: Tensor) -> Tensor:
     return torch.where(is_exact, after, shared + (after - before).nan_to_num_(0))
 
 
-def _clashes(before: Tensor, after: Tensor, shared: Tensor) -> bool:
+def _overlaps(before: Tensor, after: Tensor, shared: Tensor) -> bool:
     return bool((differs(after, before) & differs(shared, before)).any())
 
 
-def _outline(values: Tensor) -> Tensor:
-    """A few of the elements."""
+def outline(values: Tensor) -> Tensor:
+    """A few of the elements, as floats on the host."""
     indices = torch.arange(OUTLINE, device="cpu") * (values.numel() - 1) // (OUTLINE - 1)
-    picked = as_bits(values).reshape(values.numel(), -1)[indices].view(values.dtype.to_real())
+    picked = as_bits(values).reshape(values.numel(), -1)[indices].cpu().view(values.dtype.to_real())
     return picked[:, 0].float().nan_to_num_(0, 0, 0)

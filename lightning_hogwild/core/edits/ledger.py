@@ -1,6 +1,7 @@
 """What one machine's workers know of each other's jumps."""
 
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,14 @@ OUTLINE = 32  # Elements of the values that each of them wrote.
 _FIRST, _LAST, _NUMBER = range(3)
 
 
+class Write(NamedTuple):
+    number: int
+    outline: Tensor
+
+
 class Ledger:
-    """A **moment** is a number above 0 that rises as a worker trains, and is equal for all workers at the same step.
+    """A **moment** is a number above 0 that rises from one meeting point to the next. It is equal for all workers
+    at the same step.
 
     Two jumps of a tensor are the same edit if their ranges of moments overlap.
     """
@@ -57,22 +64,17 @@ class Ledger:
         write[_NUMBER] = 0  # For a reader, who holds no lock.
         write[_FIRST], write[_LAST], write[_NUMBER] = moments[0], moments[-1], self.count
 
-    def find(self, name: str, moments: range) -> int:
-        """The number of the write that was this same edit, or 0."""
-        slot = self._slot(name, moments)
-        return 0 if slot is None else int(self._writes[self._index[name], slot, _NUMBER])
+    def find(self, name: str, moments: range, *, after: int = sys.maxsize) -> Write | None:
+        """The write of this same edit, or else any whose number is above ``after``.
 
-    def outline(self, name: str, moments: range) -> Tensor:
-        """Of the write that :meth:`find` finds."""
-        return self._outlines[self._index[name], self._slot(name, moments)]
+        If the edit is older than all the writes that are kept, the oldest stands in for it.
+        """
+        index = self._index[name]
+        first, last, number = self._writes[index].T
+        is_same = (first <= moments[-1]) & (last >= moments[0]) | (moments[-1] < first.min()) & (first == first.min())
+        slots = [*np.flatnonzero(is_same & (number > 0)), *np.flatnonzero(number > after)]
+        return Write(int(number[slots[0]]), self._outlines[index, slots[0]]) if slots else None
 
     def written_after(self, number: int) -> set[str]:
         names = list(self._index)
         return {names[index] for index in np.flatnonzero(self._writes[:, :, _NUMBER].max(1) > number)}
-
-    def _slot(self, name: str, moments: range) -> int | None:
-        """An edit from before all the writes that are kept is taken to have had one."""
-        first, last, _ = self._writes[self._index[name]].T
-        if moments[-1] < first.min():
-            return int(first.argmin())
-        return next(iter(np.flatnonzero((first <= moments[-1]) & (last >= moments[0])).tolist()), None)

@@ -9,25 +9,25 @@ from lightning_hogwild.core.edits.tracked import SOON, Tracked
 class Notices:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._undone: dict[Tracked, int] = {}  # With the step.
+        self._pending: dict[Tracked, int] = {}  # With the step.
         self._given: set[str] = set()
 
     def note_undone(self, tensor: Tracked, step: int) -> None:
         """The warning waits a few steps, since there is none for a tensor that turns out to change all the time."""
-        self._undone[tensor] = step
+        self._pending[tensor] = step
 
     def warn_of_undone(self, step: float) -> None:
-        if not self._undone:
+        if not self._pending:
             return
-        for tensor in [tensor for tensor, undone_at in self._undone.items() if step > undone_at + SOON]:
-            del self._undone[tensor]
+        for tensor in [tensor for tensor, undone_at in self._pending.items() if step > undone_at + SOON]:
+            del self._pending[tensor]
             if not tensor.repeats:
                 self._warn(
                     "undone",
                     f"Rank {self._rank} edited '{tensor.ref.name}' after another worker's edit from the same step had "
-                    "reached it, so its own edit was undone. That is right if all workers make the same edit. To keep "
-                    f"them close enough to make it together, pass `max_lead={LONGEST_HOLD // 2}`, or edit at a meeting "
-                    "point.",
+                    "reached it, so its own edit was undone, and the edit counts once. To have the workers make it "
+                    f"together, pass `max_lead={LONGEST_HOLD // 2}`, or less than the steps between two edits. Or edit "
+                    "at a meeting point.",
                 )
 
     def warn_of_optimizers_copy(self, tensor: Tracked) -> None:

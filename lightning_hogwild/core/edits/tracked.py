@@ -21,15 +21,16 @@ class Tracked:
     the exchange to average, and only one that stands out from the usual change is a jump.
 
     Any change to an untrained tensor or a sparse table is a jump, unless it comes soon after the last one. After
-    three in quick succession, the tensor is no longer watched.
+    two such repeats in a row, the tensor is no longer watched.
     """
 
     def __init__(self, ref: TensorRef, spec: TensorSpec, copy: LocalCopy | RowCopy, index: int) -> None:
         self.ref, self.spec, self.copy, self._index = ref, spec, copy, index
         self._stepped = copy if isinstance(copy, SteppedCopy) and copy.is_trained else None
         self.is_trained, self.is_table = self._stepped is not None, isinstance(copy, RowCopy)
-        self.is_stepped, self.is_measured = self.is_trained or self.is_table, False
+        self.is_optimized, self.is_measured = self.is_trained or self.is_table, False
         self.jumps = 0
+        self.is_follower = False  # Whether it is a target network or an EMA.
         self.is_overwritten = False  # Whether its optimizer keeps a copy, from which it takes edits back.
         self.repeats = 0  # How many of its last changes in a row came soon after another.
         self._last_jump = -SOON - 1
@@ -48,8 +49,8 @@ class Tracked:
         return self.spec.fits(self.ref.store.get(self.ref.key))
 
     @property
-    def changes_often(self) -> bool:
-        return self.repeats >= 2
+    def is_watched(self) -> bool:
+        return self.repeats < 2 and not self.is_follower
 
     def count_jump(self, step: int) -> None:
         self.jumps += 1
@@ -96,14 +97,19 @@ class Tracked:
         is_bad = ~values.isfinite() & self.base.isfinite() if self.ref.tensor.requires_grad else values.isnan()
         return not is_bad.any()
 
-    def take_change(self) -> None:
-        """Hides the change so far from the exchange."""
+    def rebase(self) -> None:
+        """The exchange counts the change from here on."""
         self.copy.rebase(self._index)
         self.forget_edits()
 
     def undo_change(self) -> None:
         self.values.copy_(self.base)
         self.forget_edits()
+
+    def forget_last_edit(self) -> None:
+        """After a meeting point all workers must judge the next edit alike, however often each has flushed."""
+        if self.is_measured:
+            self._last_size = torch.zeros_like(self._last_size)
 
     def forget_edits(self) -> None:
         if self.is_measured:

@@ -18,7 +18,7 @@ class Watch:
     Samples can miss a few elements of a large tensor. So it also looks closely at one whose version counter or address
     has changed, and now and then compares a checksum, which finds a constraint that is applied through ``.data``.
 
-    The findings stay on the device until they are asked for, so no method but those that return tensors' lists waits.
+    The findings stay on the device. Only the methods that return lists of tensors read them, and wait for it.
     """
 
     def __init__(self, tensors: Sequence[Tracked], arena: Arena, moment: int) -> None:
@@ -66,6 +66,7 @@ class Watch:
         self._take_changes()
         for tensor in self.tensors:
             tensor.forget_edits()
+            tensor.forget_last_edit()
 
     def judge(self, moment: int) -> bool:
         """Sorts the changes since the last call into jumps and small edits. Says False if there surely are none."""
