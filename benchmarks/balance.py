@@ -131,9 +131,9 @@ def _labels(report: Report, args: argparse.Namespace) -> None:
     workload = replace(setting.cut(args.samples or 12_000), by_label=True)
     contenders = {
         "DDP": Contender("ddp", 2),
-        "default": hogwild(2),
+        "aliases": hogwild(2, local_copy=False),
         "local copies": hogwild(2, local_copy=True),
-        "max_lead=inf": hogwild(2, max_lead=math.inf),
+        "max_lead=inf": hogwild(2, local_copy=False, max_lead=math.inf),
     }
     sleeps = [args.step_ms / 8000, args.step_ms / 1000]
     for seed in range(args.seeds):

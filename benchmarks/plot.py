@@ -12,8 +12,10 @@ _LINES = {
     "ddp": ("DDP", "#D55E00", "-"),
     "bare": ("Hogwild by hand, no Lightning", "#000000", ":"),
     "plain": ("A plain loop with Hogwild", "#CC79A7", "-"),
+    "default": ("Hogwild, default", "#E69F00", "-"),
     "aliased": ("Hogwild, aliased", "#0072B2", "-"),
     "copies": ("Hogwild, local copies", "#009E73", "-"),
+    "default before": ("Baseline, default", "#E69F00", "--"),
     "aliased before": ("Baseline, aliased", "#0072B2", "--"),
     "copies before": ("Baseline, local copies", "#009E73", "--"),
 }
