@@ -1,5 +1,8 @@
 """An edit counts once, whatever the tensor, the optimizer, the device and the distance between the workers."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -326,6 +329,22 @@ def test_an_edit_that_is_not_finite_stays_out_of_the_shared_model():
 
     with pytest.raises(pytest.fail.Exception, match="'edited' NaN or infinite"):
         train(Spoiling(), "plain", 12)
+
+
+def test_nothing_keeps_the_shared_model_or_a_local_copy_after_the_block():
+    def work(rank):
+        gc.disable()
+        module = Shifted()
+        with Hogwild(module, optimizer := module.make_optimizer()) as run:
+            module.take_steps(8, optimizer, run.step)
+            session = run._loop._session  # A Trainer's lives until the next garbage collection.
+            kept = [
+                weakref.ref(session.model.arena),
+                *(weakref.ref(c) for _, c, _ in session.model.exchanger.editable()),
+            ]
+        return [reference() is None for reference in kept]
+
+    assert run_ranks(work) == [[True] * 3] * 2
 
 
 @devices("inline", "late", "staged", "cuda", extra=["late"])

@@ -47,9 +47,10 @@ class _CpuClock(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, task: L.LightningModule) -> None:
         task.network.register_forward_pre_hook(self._start)
-        trainer.optimizers[0].register_step_post_hook(lambda *_: self.ends.append(time.process_time()))
+        self._end = trainer.optimizers[0].register_step_post_hook(lambda *_: self.ends.append(time.process_time()))
 
     def _start(self, *_: object) -> None:
+        self._end.hooks_dict_ref().move_to_end(self._end.id, last=False)  # Before the hook that exchanges.
         self.starts.append(time.process_time())
         if len(self.starts) % _STEPS_PER_TURN == 0:
             self._link.report()

@@ -252,10 +252,12 @@ class Session:
         self._foreign.release()
         if model is not None:
             self._stepper.release()
+            del self._stepper  # It holds the model's memory.
             with suppress(*ignored):
                 self._link.close()
                 model.release()
                 self._optimizer_state.release()
+            model.exchanger.on_release = None
 
     def close(self) -> None:
         """Undoes what the session has changed in this process, but for the current device."""

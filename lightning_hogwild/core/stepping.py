@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.copies.model import SharedModel
@@ -29,13 +28,8 @@ _BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients
 
 class Stepper:
     def __init__(self, model: SharedModel, team: Team, foreign: ForeignOptimizers, state: SharedOptimizerState) -> None:
-        self._model, self._exchanger, self._team, self._foreign, self._state = (
-            model,
-            model.exchanger,
-            team,
-            foreign,
-            state,
-        )
+        self._model, self._exchanger, self._team = model, model.exchanger, team
+        self._foreign, self._state = foreign, state
         self._edits, self._by_hand = Edits(model, team), HandUpdates(model)
         self._constraints = Constraints(model, self._edits, team)
         self.position = 0
@@ -45,19 +39,22 @@ class Stepper:
         """Whether an optimizer's closure holds the user's whole step, and so any edits that it makes."""
         self._optimizers: Sequence[Optimizer] = ()
         self._have_stepped: set[Optimizer] = set()
-        self._hooks: ExitStack | None = None
+        self._hooks, self._wrappers = ExitStack(), ExitStack()
+        self._is_wrapped = False
         self._is_training = self._watches = self._is_in_wrapper = self._is_judged = False
         self._updates_in_batch = self._batches_without_step = self._steps_seen = 0
         self._has_flushed = True
 
     def start(self, optimizers: Sequence[Optimizer], position: int | None) -> None:
         """All workers call it, and then wait for each other."""
+        self.release()
         self._optimizers, self._is_training, self._has_flushed = optimizers, True, False
         self._watches = self._model.has_copies and shows_updates(optimizers, self._model.module)
         self._constraints.put_back()
         self._edits.start(position)
         if position is not None:
             self.position, self._updates_in_batch, self._is_judged = position, 0, False
+        self._wrap()
         self._hook()
         if self._watches and not self._by_hand.are_found:
             self._by_hand.before_batch()
@@ -68,8 +65,8 @@ class Stepper:
         if optimized and not self._updates_in_batch:
             self._after_batch_without_step(stepped)
         self.position, self._updates_in_batch = self.position + 1, 0
-        if self._hooks is None:
-            self._hook()
+        if self._is_training and not self._is_wrapped:
+            self._wrap()
 
     def mark(self, mark: int) -> None:
         self._exchanger.mark(mark, is_counted=self._updates_in_batch > 0)
@@ -89,7 +86,7 @@ class Stepper:
         """Takes the shared model's values for a checkpoint. Call it after a flush."""
         if self._edits.holds_jump:
             self.flush(may_hold=False)
-        self._unhook()  # Some optimizers save all their attributes.
+        self._unwrap()  # Some optimizers save all their attributes.
         steps = self._exchanger.steps + self._team.others_steps()
         keeps = not self._exchanger.is_interrupted and self._constraints.is_fresh(self._steps_seen, steps)
         with self._foreign.following(self._model), self._edits.flushing(may_hold=False, keeps_constrained=keeps):
@@ -100,19 +97,15 @@ class Stepper:
         self.release()
         if self._edits.holds_jump:
             self.flush(may_hold=False)
-        self._edits.stop_watching()
+        self._edits.stop_watching()  # What a meeting point changes is no edit.
 
     def keeping_constraints(self) -> AbstractContextManager[None]:
         return self._constraints.keeping(self._steps_seen)
 
     def release(self) -> None:
         self._is_training = False
-        self._unhook()
-
-    def _unhook(self) -> None:
-        hooks, self._hooks = self._hooks, None
-        if hooks:
-            hooks.close()
+        self._hooks.close()
+        self._unwrap()
 
     @property
     def _moment(self) -> int:
@@ -120,21 +113,29 @@ class Stepper:
         return self.position * MOMENTS_PER_BATCH + min(2 + 2 * self._updates_in_batch, MOMENTS_PER_BATCH - 2)
 
     def _hook(self) -> None:
-        self._hooks = hooks = ExitStack()
-        parameters: Sequence[Tensor] = list(self._model.module.parameters())
-        stock = {}
-        for optimizer in self._optimizers:
-            inner = [optimizer]
-            if is_foreign(optimizer, parameters):
-                hooks.enter_context(refusing_collectives(optimizer, self._team))
-                if self._watches:
-                    hooks.enter_context(wrapping_step(optimizer, partial(self._run_step, optimizer), self._run_closure))
-                # SAM has other methods than `step`, which end in that of the optimizer that it wraps.
-                inner = [one for one in vars(optimizer).values() if isinstance(one, Optimizer)]
-            stock.update({one: optimizer for one in inner if self._watches and not is_foreign(one, parameters)})
-        for one, owner in stock.items():
-            hooks.enter_context(one.register_step_pre_hook(self._pre_hook))
-            hooks.enter_context(register_first_post_hook(one, partial(self._post_hook, owner)))
+        parameters, owners = list(self._model.module.parameters()), {}
+        for optimizer in self._optimizers if self._watches else ():
+            # SAM has other methods than `step`, which end in that of the optimizer that it wraps.
+            inner = vars(optimizer).values() if is_foreign(optimizer, parameters) else [optimizer]
+            owners.update(
+                {one: optimizer for one in inner if isinstance(one, Optimizer) and not is_foreign(one, parameters)}
+            )
+        for one, owner in owners.items():
+            self._hooks.enter_context(one.register_step_pre_hook(self._pre_hook))
+            self._hooks.enter_context(register_first_post_hook(one, partial(self._post_hook, owner)))
+
+    def _wrap(self) -> None:
+        """Optimizers that aren't torch's own may have no hooks, or run them twice."""
+        self._is_wrapped, parameters = True, list(self._model.module.parameters())
+        for optimizer in (one for one in self._optimizers if is_foreign(one, parameters)):
+            self._wrappers.enter_context(refusing_collectives(optimizer, self._team))
+            if self._watches:
+                run_step = partial(self._run_step, optimizer)
+                self._wrappers.enter_context(wrapping_step(optimizer, run_step, self._run_closure))
+
+    def _unwrap(self) -> None:
+        self._is_wrapped = False
+        self._wrappers.close()
 
     def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         return None if self._is_in_wrapper else after_gradients(self._before_update, args, kwargs)

@@ -1,7 +1,7 @@
 """Decides when a worker exchanges its local copies, and how: a sparse table by rows, and all else in flat spans."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -47,6 +47,8 @@ class Exchanger:
         self._averaged: set[int] = set()  # Those whose optimizer is schedule-free.
         self._has_untrained = self._keeps_private = False
         self.period, self.staleness = self._settings.period, Staleness(team, self._settings.period)
+        self.on_release: Callable[[], None] | None = None
+        """It is called when the local copies are given up, so that nothing keeps their memory."""
         self.layouts = 0  # Rises when `editable` changes between two meeting points.
 
     @property
@@ -277,6 +279,8 @@ class Exchanger:
 
     def _release_dense(self) -> None:
         self._dense_key = []
+        if self.on_release:
+            self.on_release()
         for lane in self._lanes:
             while lane.dense:
                 lane.dense.pop().release()

@@ -54,6 +54,7 @@ class Edits:
         """The constrained tensors. It is known from a flush until the next step."""
         self._plan: list[tuple[Tracked, bool]] = []  # What the watches were made for.
         self._notices = Notices(team.rank)
+        model.exchanger.on_release = self._forget_copies
 
     @property
     def calm(self) -> dict[torch.device, Tensor]:
@@ -170,6 +171,7 @@ class Edits:
         for watch in self._watches:
             watch.judge(moment)
         names = {tensor.ref.name for watch in self._watches for tensor in watch.constrained(or_just_edited=True)}
+        self._constrained = self._constrained_now()
         self.to_keep |= names | self._constrained
         written = self._model.copy_written()
         self._model.copy_frozen(self._ledger.written_after(0))
@@ -194,7 +196,7 @@ class Edits:
     def outdated(self) -> set[str]:
         """The tensors whose own values lack another worker's jump, but for those that are edited again and again."""
         recurring = {name for name, tensor in self._tensors.items() if tensor.jumps > 1}
-        return self._ledger.written_after(self.jumps_seen) - recurring - self._constrained_now()
+        return self._ledger.written_after(self.jumps_seen) - recurring - self._constrained
 
     def _constrained_now(self) -> set[str]:
         return self._constrained | {tensor.ref.name for watch in self._watches for tensor in watch.constrained()}
@@ -262,6 +264,9 @@ class Edits:
                     self.jumps_seen = self._ledger.count
             self._jump, self._must_fetch = None, True
 
+    def _forget_copies(self) -> None:
+        self._tensors, self._watches, self._plan, self._jump = {}, [], [], None
+
     def _follow_copies(self) -> None:
         """Makes new watches if the local copies have changed, or the way to watch one. The findings must be read."""
         model, known, self._layouts = self._model, self._tensors, self._exchanger.layouts
@@ -280,4 +285,4 @@ class Edits:
 
 
 def _device(tensor: Tracked) -> str:
-    return str(tensor.base.device if not tensor.is_table else tensor.values.device)
+    return str((tensor.values if tensor.is_table else tensor.base).device)
