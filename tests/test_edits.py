@@ -138,6 +138,33 @@ def test_a_clamp_holds_in_every_checkpoint(asked, options, tmp_path):
     assert min(lowest) >= 0
 
 
+@OPTIONS
+def test_a_late_workers_first_clamp_holds_at_the_meeting_points_that_follow(options):
+    class Late(Editing):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(4))
+
+        def loss(self):
+            return self.weight.sum()
+
+        def after_update(self):
+            self.weight.data.clamp_(min=0)
+
+    def work(rank):
+        module = Late()
+        with Hogwild(module, optimizer := module.make_optimizer(), **options) as run:
+            assert rank == 0 or ahead.wait(30)
+            module.take_steps(1 if rank else 40, optimizer, run.step)
+            ahead.set()
+            with run.meeting():  # The end of the block is a second one, with no step in between.
+                assert module.weight.min() >= 0
+        return module.weight.min().item()
+
+    ahead = FORK.Event()
+    assert min(run_ranks(work)) >= 0
+
+
 class ReLoRA(Linear):
     def __init__(self):
         super().__init__()

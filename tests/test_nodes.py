@@ -16,7 +16,20 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hogwild.core.nodes import mirror
 from lightning_hogwild.core.nodes.rounds import ParameterRounds
 from tests.processes import FORK, free_port, run_forked
-from tests.support import Recorder, Stream, Tallying, Validating, assert_level, fit, hogwild, indices, trainer, wait_for
+from tests.support import (
+    Counting,
+    NotingWarnings,
+    Recorder,
+    Stream,
+    Tallying,
+    Validating,
+    assert_level,
+    fit,
+    hogwild,
+    indices,
+    trainer,
+    wait_for,
+)
 
 ROOT = Path(__file__).parents[1]
 
@@ -203,3 +216,13 @@ class TestTheRuleBetweenNodes:
         first, second = self.rounds([torch.eye(2)[:, :1], torch.eye(2)[:, 1:]], meanwhile=5.0)
         assert (first == 6).all()
         assert (second == 1).all()
+
+
+def test_a_jump_in_the_weights_gets_a_warning_with_the_remedy():
+    class Resetting(Counting):
+        def before_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                self.table.weight.data.fill_(5)
+
+    for outcome in fit_on_nodes(Resetting(16), indices(16), callbacks=[NotingWarnings()]):
+        assert any("'table.weight' was edited" in note and "meeting point" in note for note in outcome.notes)

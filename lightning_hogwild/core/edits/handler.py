@@ -84,7 +84,6 @@ class Edits:
             self._moments.clear()
             self._moments.append(position * MOMENTS_PER_BATCH + 1)
         self._ledger.set_checked(self._moments[-1])
-        self.to_keep.clear()
         self.jumps_seen = self._jumps_fetched = self._ledger.count
         self._follow_copies()
         for watch in self._watches:
@@ -239,9 +238,9 @@ class Edits:
                 if not self._is_near_meeting and tensor.stands_out():  # Schedule-free's `eval()` is no fault.
                     self._notices.warn_of_optimizers_copy(tensor)
             elif write and (write.number <= self._jumps_fetched or tensor.ref.name in written):
-                if tensor.stands_out():
+                if tensor.stands_out():  # An edit of a step's size does no harm twice, and may be a constraint.
                     self._notices.note_undone(tensor, self._steps)
-                tensor.undo_change()
+                    tensor.undo_change()
             else:
                 self._jump = self._jump or Jump(moments, self._steps + LONGEST_HOLD, self._jumps_fetched)
                 self._jump.add(tensor)
