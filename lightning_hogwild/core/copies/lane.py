@@ -27,10 +27,8 @@ class Lane:
     steps_merged: int = 0
     total_steps_seen: int = 0  # The common lane's steps, at this one's last exchange.
     others_steps_seen: int = 0
-    arrived: tuple[int, Marks] = (
-        0,
-        Marks(),
-    )  # Its steps that are wholly in the shared model, and the journal's marks then.
+    # Its steps that are wholly in the shared model, and the journal's marks then.
+    arrived: tuple[int, Marks] = (0, Marks())
     has_exchanged: bool = False  # Since it last pulled.
 
     def takes_part(self, stepped: Collection[Optimizer]) -> bool:

@@ -89,12 +89,11 @@ class SharedModel:
 
     def describe(self, distrusted: Collection[int]) -> str:
         """How the parameters will be shared once the optimizers train them."""
-        period = self._options.period(self._team.size, self.device)
         kinds = {self._is_alias(ref, distrusted) for ref in self.refs.values() if ref.tensor.requires_grad}
         how = " and ".join(name for kind, name in ((True, "aliases"), (False, "local copies")) if kind in kinds)
         size = sum(spec.numel * spec.dtype.itemsize for spec in self.arena.specs.values())
         unit, factor = next((one for one in (("GB", 1e9), ("MB", 1e6)) if size >= one[1]), ("kB", 1e3))
-        return f"{how or 'buffers'}, period {period}, shared model of {size / factor:.1f} {unit}"
+        return f"{how or 'buffers'}, period {self.exchanger.period}, shared model of {size / factor:.1f} {unit}"
 
     def after_batch(self, *, optimized: bool) -> None:
         """No exchange looks at an alias, so nothing else would notice one that has gone wrong."""
