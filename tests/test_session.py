@@ -3,6 +3,10 @@
 import random
 import subprocess
 import sys
+import threading
+import time
+import weakref
+from array import array
 
 import pytest
 import torch
@@ -156,3 +160,29 @@ with Session(Options(local_copy=True), torch.device("cpu")) as session:
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, cwd=ROOT)
     assert ended.stdout.split()[-1:] == ["7.0"], ended.stderr
+
+
+def test_gloos_threads_free_no_tensor_of_ours():
+    """They would enter Python for that, and a process that is forked just then can hang."""
+
+    def run(rank):
+        threads = set()
+        with Session(Options(), CPU) as session:
+            for _ in range(300):
+                memory = array("f", [1])
+                weakref.finalize(memory, lambda: threads.add(threading.current_thread().name))
+                session.team.add_up(torch.frombuffer(memory, dtype=torch.float32))
+                del memory
+                time.sleep(1e-4)
+        return threads
+
+    assert run_ranks(run) == [{"MainThread"}] * 2
+
+
+def test_workers_gather_objects_of_any_sizes():
+    def run(rank):
+        with Session(Options(), CPU) as session:
+            return [session.team.gather(b"x" * size * rank) for size in sizes]
+
+    sizes = [0, *range(2025, 2055), 100_000]
+    assert run_ranks(run) == [[[b"", b"x" * size] for size in sizes]] * 2

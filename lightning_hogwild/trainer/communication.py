@@ -69,7 +69,12 @@ class Communication(LaunchHooks):
         if isinstance(reduce_op, str) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
             tensor = tensor * 1.0  # Lightning would round the mean down.
         if (parts := self._gather_unless_plain(tensor, group)) is None:
-            return super().reduce(tensor, group, reduce_op)
+            if not (self._run and group is None and tensor.numel() == 1 and _is_sum(reduce_op)):
+                return super().reduce(tensor, group, reduce_op)
+            # Lightning adds up a loader's lengths just before it forks, which only the team's sum is safe for.
+            self._run.session.team.add_up(total := tensor.detach().to("cpu", copy=True))
+            tensor.detach().copy_(total)
+            return tensor
         result = combine(parts, reduce_op)
         if self._survivors and result.shape == tensor.shape:  # Lightning's works in place.
             tensor.detach().copy_(result)
@@ -97,9 +102,8 @@ class Communication(LaunchHooks):
 
     def _warn_of_own_sum(self, reduce_op: Any) -> None:
         """A worker's own mean or maximum stands in for the team's, but its own sum is too small."""
-        is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op in (None, dist.ReduceOp.SUM)
         is_users = self._run is not None and self._run.session.training and self._run.driver.loop.is_in_batch
-        if is_sum and is_users and not self._warned_of_sum and self.is_global_zero:
+        if _is_sum(reduce_op) and is_users and not self._warned_of_sum and self.is_global_zero:
             self._warned_of_sum = True
             warnings.warn(
                 "`strategy.reduce` inside a training step stays within the worker, so this sum holds only rank 0's "
@@ -122,3 +126,7 @@ class Communication(LaunchHooks):
                 "If the loss doesn't need it, gather at epoch end.",
                 stacklevel=1,
             )
+
+
+def _is_sum(reduce_op: Any) -> bool:
+    return reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op in (None, dist.ReduceOp.SUM)

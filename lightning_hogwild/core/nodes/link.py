@@ -13,7 +13,7 @@ from lightning_hogwild.core.copies.rows import DirtyRows
 from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.nodes.rounds import BufferRounds, ParameterRounds
 from lightning_hogwild.core.workers.control import Field
-from lightning_hogwild.core.workers.gathering import gather_objects
+from lightning_hogwild.core.workers.gathering import gather_objects, run_collective
 from lightning_hogwild.core.workers.team import Team
 
 _POLL = 0.002
@@ -37,7 +37,7 @@ class Link:
     def broadcast(self, arena: Arena) -> None:
         """Gives every node the shared model of rank 0's."""
         if self._group is not None:
-            dist.broadcast(arena.shared_bytes(), 0, self._group)
+            run_collective(dist.broadcast, arena.shared_bytes(), 0, group=self._group)
 
     def start(
         self, arena: Arena, refs: Mapping[str, TensorRef], dirty_rows: Arena | None, stepped: Callable[[], set[str]]
@@ -107,7 +107,7 @@ class Link:
         steps = [0] * team.size if self._closing else [n - c for n, c in zip(self._merged(), counted, strict=True)]
         parameters.extra.copy_(torch.tensor([*flags, *steps], device="cpu"))
         parameters.write()
-        dist.all_reduce(parameters.message, group=self._group)
+        run_collective(dist.all_reduce, parameters.message, group=self._group)
         finishing, closing, *steps = map(int, parameters.extra.tolist())
         if closing or self._closing:
             return True

@@ -1,8 +1,11 @@
-"""Sends Python objects between workers."""
+"""Sends Python objects between workers, and runs the package's collectives."""
 
 import io
 import pickle
+from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,19 +14,32 @@ from typing_extensions import override
 
 T = TypeVar("T")
 
-_SLOT = 2048
+_SLOT, _HEADER = 2048, 8  # Bytes.
+_finished: WeakKeyDictionary[Any, deque[object]] = WeakKeyDictionary()  # Each group's last collectives.
+
+
+def run_collective(function: Callable[..., Any], *arguments: Any, group: Any) -> None:
+    """Waits for the result, and keeps the collective alive for a while, so that this thread frees its tensors.
+
+    Otherwise one of gloo's threads may, which enters Python for that. A loader's worker that is forked at that
+    moment hangs, in Python 3.10 and 3.11 without the fix for CPython's issue 112275.
+    """
+    work = function(*arguments, group=group, async_op=True)
+    work.wait()
+    _finished.setdefault(group or dist.group.WORLD, deque(maxlen=3)).append(work)
 
 
 def gather_objects(item: T, group: Any = None) -> list[T]:
     """Small items take one direct exchange. ``all_gather_object`` goes round a ring twice, which a slow link shows."""
     size, message = dist.get_world_size(group), dumps(item)
-    slot = bytearray(message if len(message) <= _SLOT else b"").ljust(_SLOT, b"\0")
-    received = torch.empty(size, _SLOT, dtype=torch.uint8, device="cpu")
-    dist.all_to_all_single(received, torch.frombuffer(slot * size, dtype=torch.uint8).view(size, -1), group=group)
-    messages = [row.tobytes() for row in received.numpy()]
-    if not received[:, 0].all():  # No pickle starts with a zero.
-        dist.all_gather_object(messages, message, group)
-    return list(map(pickle.loads, messages))
+    slot = bytearray(len(message).to_bytes(_HEADER, "little") + message[:_SLOT].ljust(_SLOT, b"\0"))
+    received = torch.empty(size, len(slot), dtype=torch.uint8, device="cpu")
+    run_collective(dist.all_to_all_single, received, _as_tensor(slot * size).view(size, -1), group=group)
+    rows = received[:, _HEADER:]
+    if (longest := int(received[:, :_HEADER].view(torch.int64).max())) > _SLOT:
+        rows = torch.empty(size, longest, dtype=torch.uint8, device="cpu")
+        run_collective(dist.all_gather, list(rows), _as_tensor(bytearray(message).ljust(longest)), group=group)
+    return [pickle.loads(row) for row in rows.numpy()]  # A pickle ignores what follows its end.
 
 
 def dumps(item: object) -> bytes:
@@ -31,6 +47,10 @@ def dumps(item: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(item)
     return file.getvalue()
+
+
+def _as_tensor(memory: bytearray) -> Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class _Pickler(pickle.Pickler):

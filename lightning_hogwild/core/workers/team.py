@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
-from lightning_hogwild.core.workers.gathering import dumps, gather_objects
+from lightning_hogwild.core.workers.gathering import dumps, gather_objects, run_collective
 from lightning_hogwild.core.workers.journal import Journal
 from lightning_hogwild.core.workers.node import OUR_GROUPS, Node
 from lightning_hogwild.core.workers.roster import Awaited, Roster
@@ -118,13 +118,13 @@ class Team:
         if self.roster:
             tensor.copy_(reduce(torch.add, self.gather(tensor)))
         else:
-            dist.all_reduce(tensor, group=self.node.world)
+            run_collective(dist.all_reduce, tensor, group=self.node.world)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrites a tensor of any type and device with the ``source`` rank's, or rank 0's if that one is dead."""
         values = tensor.detach().cpu().contiguous()
         if self.roster is None:
-            dist.broadcast(values.view(-1).view(torch.uint8), source, self.node.world)
+            run_collective(dist.broadcast, values.view(-1).view(torch.uint8), source, group=self.node.world)
         else:
             sent = self.gather_by_rank(values.clone() if self.rank in (0, source) else values.new_empty(0))
             values = sent.get(source, sent[0])
