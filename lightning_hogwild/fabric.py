@@ -19,6 +19,7 @@ from torch import nn
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
+from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options, Session
 from lightning_hogwild.trainer import settings
 from lightning_hogwild.trainer.children import fork_errors_explained
@@ -54,6 +55,7 @@ class _Hogwild(Workers, FabricHooks):
         share_optimizer_state: bool | None = None,
         overlap: bool | None = None,
         max_lead: float | None = None,
+        host_tables: bool = False,
         process_group_backend: str | None = None,
         timeout: timedelta | None = default_pg_timeout,
         start_method: str | None = None,
@@ -64,7 +66,15 @@ class _Hogwild(Workers, FabricHooks):
         stock = {name: others.pop(name, None) for name in names}
         check_ddp_arguments(others, type(self))
         self._options = Options(
-            sync_every, local_copy, merge, share_optimizer_state, overlap, False, workers_per_device, max_lead
+            sync_every,
+            local_copy,
+            merge,
+            share_optimizer_state,
+            overlap,
+            False,
+            workers_per_device,
+            max_lead,
+            host_tables=host_tables,
         )
         self._method, self._collective_timeout = settings.choose_start_method(start_method), timeout
         self._loop: Loop | None = None
@@ -80,7 +90,17 @@ class _Hogwild(Workers, FabricHooks):
         super().setup_environment()
 
     @override
+    def module_to_device(self, module: nn.Module) -> None:
+        with tables.moving_to_device(module, host_tables=self._options.host_tables):
+            super().module_to_device(module)
+
+    @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        if self._options.host_tables:
+            with tables.moving_to_device(module, host_tables=True):  # Fabric skips the move if it is told to.
+                pass
+            if self.world_size == 1:
+                tables.initialise(tables.give_memory(module))
         if self.world_size > 1:
             settings.check_layers(module)
             loop = self._loop or self._begin()
@@ -91,6 +111,8 @@ class _Hogwild(Workers, FabricHooks):
     @override
     def setup_optimizer(self, optimizer: Any) -> Any:
         settings.check_optimizers([optimizer], self.world_size)
+        if self._options.host_tables:
+            tables.give_memory_to_state(optimizer)
         if self.world_size > 1:
             loop = self._loop or self._begin()
             with self._meeting("`fabric.setup_optimizers`"):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options
 from lightning_hogwild.trainer import settings
 
@@ -31,7 +32,7 @@ class Hogwild:
                 validate(model)
 
     All workers start from rank 0's weights, and leave the block with the same ones. It uses the default process group,
-    or starts one from torchrun's variables. With neither, it is plain training. Move the model to its device first.
+    or starts one from torchrun's variables. With neither, it is plain training.
 
     Args:
         model: The module to share. For several, pass ``nn.ModuleList([actor, critic])``.
@@ -42,6 +43,8 @@ class Hogwild:
         share_optimizer_state: As for ``HogwildStrategy``.
         overlap: As for ``HogwildStrategy``.
         max_lead: The steps since the last meeting point that a worker may be ahead of another. None is no limit.
+        host_tables: As for ``HogwildStrategy``.
+        device: Where to move the model and the optimizers' state, but for host tables. None leaves them where they are.
         timeout: The limit for one collective. Waiting for a slow worker doesn't count against it.
     """
 
@@ -55,10 +58,15 @@ class Hogwild:
         share_optimizer_state: bool | None = None,
         overlap: bool | None = None,
         max_lead: float | None = None,
+        host_tables: bool = False,
+        device: torch.device | str | int | None = None,
         timeout: timedelta | None = None,
     ) -> None:
         settings.require_supported_system()
-        self._options = Options(sync_every, local_copy, merge, share_optimizer_state, overlap, max_lead=max_lead)
+        self._options = Options(
+            sync_every, local_copy, merge, share_optimizer_state, overlap, max_lead=max_lead, host_tables=host_tables
+        )
+        self._device = None if device is None else torch.device(device)
         self._model, self._timeout = settings.check_plain_module(model), timeout
         self._optimizers = settings.list_optimizers(optimizers)
         self._loop: Loop | None = None
@@ -81,9 +89,13 @@ class Hogwild:
                     "Another `Hogwild` block is open in this process, and there can be only one. Put all modules in "
                     "that one: `Hogwild(nn.ModuleList([generator, critic]), for_generator, for_critic)`."
                 )
+            self._place()
             self._loop = self._start()
             _OPEN.add(self)
         else:
+            self._place()
+            if self._options.host_tables:
+                tables.initialise(tables.give_memory(self._model))
             warnings.warn(
                 "Hogwild has one worker, so this is plain training. For more, start the script with `torchrun "
                 "--nproc-per-node 4`. In workers that you spawn, call `torch.distributed.init_process_group` first.",
@@ -115,9 +127,20 @@ class Hogwild:
             raise RuntimeError("Nothing is shared outside the block. Train inside `with Hogwild(...) as run:`.")
         return self._loop
 
+    def _place(self) -> None:
+        model, host_tables = self._model, self._options.host_tables
+        with tables.moving_to_device(model, host_tables=host_tables):
+            if self._device is not None:
+                model.to(self._device)
+        for optimizer in self._optimizers if host_tables or self._device is not None else ():
+            tables.move_state_to_parameters(optimizer)
+            tables.give_memory_to_state(optimizer)
+        if host_tables:
+            settings.warn_of_no_tables(model)
+
     def _start(self) -> Loop:
         model, cpu = self._model, torch.device("cpu")
-        device = next((parameter.device for parameter in model.parameters() if not parameter.is_cpu), cpu)
+        device = next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), self._device or cpu)
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=self._timeout)
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

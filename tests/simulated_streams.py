@@ -10,6 +10,7 @@ import threading
 from collections import deque
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hogwild.core.memory import pinning
@@ -123,6 +124,34 @@ class Streams(simulated_device.Executor):
         pinned = range(memory.data_ptr(), memory.data_ptr() + memory.nbytes)
         self.pinned.append(pinned)
         return lambda: self.pinned.remove(pinned)
+
+
+class Metered(Streams):
+    """Counts the bytes that cross the bus in any thread, and the most that the device has held at once."""
+
+    def __init__(self):
+        super().__init__("early", "early")
+        self.over_the_bus = self.peak = 0
+        self._held = {}
+
+    def kernel(self, op, args, kwargs):
+        result = super().kernel(op, args, kwargs)
+        self._hold(tree_leaves(result))
+        return result
+
+    def copy(self, target, source, host, non_blocking):
+        super().copy(target, source, host, non_blocking)
+        with _guard:
+            self.over_the_bus += 0 if host is None else target.nbytes
+        self._hold([] if host is target else [target])
+
+    def _hold(self, values):
+        storages = (one.untyped_storage() for one in values if isinstance(one, torch.Tensor) and not one.is_sparse)
+        with _guard:
+            self._held = {key: entry for key, entry in self._held.items() if not entry[0].expired()}
+            # The host's view of a device's tensor can't be resized, and is no new memory.
+            self._held |= {one.data_ptr(): (StorageWeakRef(one), one.nbytes()) for one in storages if one.resizable()}
+            self.peak = max(self.peak, sum(size for _, size in self._held.values()))
 
 
 class _Event:

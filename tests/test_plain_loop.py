@@ -320,3 +320,16 @@ def test_a_module_that_is_pickled_at_a_meeting_point_loads_without_this_package(
         return b"lightning_hogwild" in pickled
 
     assert run_ranks(work) == [False, False]
+
+
+def test_wrapping_the_shared_model_in_ddp_is_refused_until_the_block_ends():
+    def work(rank):
+        model = nn.Sequential(nn.Linear(2, 2))
+        with Hogwild(model, torch.optim.SGD(model.parameters())):
+            nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+            for part in (model, model[0], nn.Sequential(model)):
+                with pytest.raises(RuntimeError, match="Train the bare model"):
+                    nn.parallel.DistributedDataParallel(part)
+        return nn.parallel.DistributedDataParallel(model).module is model
+
+    assert run_ranks(work) == [True, True]

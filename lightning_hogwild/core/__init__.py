@@ -1,5 +1,6 @@
 """Hogwild with torch alone. The layers above enter through :class:`Session` or :class:`Loop`, by these names."""
 
+from lightning_hogwild.core.frozen.checksums import digest
 from lightning_hogwild.core.loop import Loop
 from lightning_hogwild.core.options import Options, check_count
 from lightning_hogwild.core.session import Session
@@ -22,4 +23,5 @@ __all__ = [
     "Team",
     "WorkerStats",
     "check_count",
+    "digest",
 ]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_hogwild.core.copies.subclasses import is_opaque
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.session import Session
 from lightning_hogwild.core.workers.lead import LeadLimit
@@ -59,10 +60,7 @@ class Loop:
     def share(self, module: nn.Module) -> None:
         """Gives all workers rank 0's weights. Call it within a meeting point, and again if the module has grown."""
         self._take_own_memory(module)
-        if self._session.has_model:
-            self._session.model.broadcast(with_unsaved_buffers=True)
-        else:
-            self._session.share(module)
+        self._session.share(module)
 
     def announce(self) -> None:
         self._session.announce(self.optimizers)
@@ -185,10 +183,10 @@ class Loop:
     def _take_own_memory(self, module: nn.Module) -> None:
         """A module that was passed to spawned workers lies in one memory for all. That gets the result at the end."""
         for tensor in (*module.parameters(), *module.buffers()) if multiprocessing.parent_process() else ():
-            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or not tensor.is_shared():
+            if nn.parameter.is_lazy(tensor) or is_opaque(tensor) or tensor.layout != torch.strided:
                 continue
             # torch calls every CUDA tensor shared, but only one from another process can't be resized.
-            if tensor.is_cpu or not tensor.untyped_storage().resizable():
+            if tensor.is_shared() and (tensor.is_cpu or not tensor.untyped_storage().resizable()):
                 self._inherited.append((tensor, tensor.data))
                 tensor.data = tensor.data.clone()
 

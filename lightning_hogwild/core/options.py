@@ -26,6 +26,7 @@ class Options:
     workers_per_device: int = 1
     max_lead: float | None = None
     min_workers: int | None = None
+    host_tables: bool = False
 
     def __post_init__(self) -> None:
         if self.sync_every is not None:
@@ -41,11 +42,12 @@ class Options:
         self.max_lead = _check_lead(self.max_lead)
         if self.merge not in RULES:
             raise ValueError(f"`merge={self.merge!r}` is not a merge rule. Pass one of {', '.join(map(repr, RULES))}.")
-        for name in ("local_copy", "share_optimizer_state", "overlap", "balance"):
+        for name in ("local_copy", "share_optimizer_state", "overlap", "balance", "host_tables"):
+            may_be_none = name not in ("balance", "host_tables")
             if isinstance(value := getattr(self, name), bool | np.bool_):
                 setattr(self, name, bool(value))
-            elif value is not None or name == "balance":
-                choices = "True or False" if name == "balance" else "True, False, or None for the default"
+            elif value is not None or not may_be_none:
+                choices = "True, False, or None for the default" if may_be_none else "True or False"
                 raise ValueError(f"`{name}={value!r}` is not valid. Pass {choices}.")
 
     def period(self, workers: int, device: torch.device) -> int:

@@ -4,17 +4,20 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_hogwild.core.copies.model import SharedModel
+from lightning_hogwild.core.frozen.levelling import level_module
 from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
+from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.nodes.link import Link
 from lightning_hogwild.core.nodes.mirror import Mirror, StoreTickets
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrite
+from lightning_hogwild.core.optim.guards import refusing_ddp
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.stepping import Stepper
@@ -25,6 +28,7 @@ from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.supervisor import Supervisor
 from lightning_hogwild.core.workers.team import Team
 from lightning_hogwild.core.workers.threads import divided_threads
+from lightning_hogwild.tables import give_memory, initialise
 
 
 class Session:
@@ -68,9 +72,12 @@ class Session:
         self.tickets = StoreTickets(team.gather) if team.node.count > 1 else team.control
         self.training = self.failed = False
         self._model: SharedModel | None = None
+        self._while_shared = ExitStack()
         self._optimizers: Sequence[Optimizer] = ()
         self._foreign = ForeignOptimizers(team, must_share=bool(options.share_optimizer_state))
-        self._optimizer_state = SharedOptimizerState(team, options.share_optimizer_state)
+        self._optimizer_state = SharedOptimizerState(
+            team, options.share_optimizer_state, host_tables=options.host_tables
+        )
         self.deaths = Deaths(team, timeout)
         self._link, self._supervisor = Link(team, options.merge), Supervisor(team, self.deaths, before_exit)
         self._undo = undo = ExitStack()
@@ -109,10 +116,21 @@ class Session:
         assert self._model is not None, "No module is shared."
         return self._model
 
+    def level(self, module: nn.Module) -> None:
+        """Gives every worker's module rank 0's values, and shares nothing."""
+        level_module(module, self.team)
+
     def share(self, module: nn.Module) -> None:
-        """Makes the shared model from rank 0's module, and gives every worker's module its values."""
-        self._model = SharedModel(module, self.team, self._options, self._device, self._link.broadcast)
-        self._stepper = Stepper(self._model, self.team, self._foreign, self._optimizer_state)
+        """Makes the shared model from rank 0's module, and gives all workers its values. Call it again if it grows."""
+        blank = give_memory(module) if self._options.host_tables else []
+        if self._model is None:
+            self._model = SharedModel(module, self.team, self._options, self._device, self._link.broadcast)
+            self._stepper = Stepper(self._model, self.team, self._foreign, self._optimizer_state)
+            self._while_shared.enter_context(refusing_ddp(module))
+        else:
+            self._model.broadcast(with_unsaved_buffers=True)
+        if self._options.host_tables and any(self.team.gather(bool(blank))):
+            self._model.write_on_rank_zero(partial(initialise, blank))
 
     def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True, position: int | None = 0) -> None:
         """Ends a meeting point. Without ``own_rng``, the random streams stay the common ones for now.
@@ -123,7 +141,8 @@ class Session:
         self._foreign.start(optimizers, model.module)
         model.start(optimizers, may_overwrite(optimizers, model.module))
         self._stepper.start(optimizers, position)  # Before the shared state's hooks, which then run first.
-        self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), model.refs, model.aliased_names)
+        awake = {name: ref for name, ref in model.refs.items() if name not in model.arena.dormant}
+        self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), awake, model.aliased_names)
         self._link.start(model.arena, model.refs, model.exchanger.dirty_rows, model.stepped_names)
         self.team.barrier()  # A fast worker must not train while another still reads the shared model.
         if first:  # The parameters have moved, and the heap would keep their old memory for good.
@@ -245,6 +264,7 @@ class Session:
     def release(self) -> None:
         """Makes the module, the optimizers and the random streams ordinary ones again."""
         model, self._model = self._model, None
+        self._while_shared.close()
         # After a CUDA error every use of the device raises again, which would hide the first error.
         ignored = (RuntimeError,) if self.failed else ()
         with suppress(*ignored):

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.edits.by_hand import HandUpdates
 from lightning_hogwild.core.edits.constraints import Constraints
 from lightning_hogwild.core.edits.handler import MOMENTS_PER_BATCH, Edits
+from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, is_foreign, shows_updates
 from lightning_hogwild.core.optim.guards import refusing_collectives
 from lightning_hogwild.core.optim.hooks import Call, after_gradients, register_first_post_hook, wrapping_step

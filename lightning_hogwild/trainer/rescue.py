@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_hogwild.core import Session
+from lightning_hogwild.trainer import left_out
 from lightning_hogwild.trainer.checkpoints import Checkpoints
 from lightning_hogwild.trainer.files import write_and_rename
 from lightning_hogwild.trainer.private.patching import replaced
@@ -86,7 +87,8 @@ class _Rescue:
         team, lost = self._session.team, ""
         if not self._has_device:
             device = self._trainer.strategy.root_device
-            lost += f" {device} no longer answers, so the file lacks what lay there, such as the optimizers' state."
+            lost += f" {device} no longer answers, so the file lacks what lay there, such as the optimizers' state"
+            lost += " and frozen weights."
         for rank in team.control.dead():
             lost += f" Only what rank {rank} had not yet exchanged is lost, and a resumed run trains that again."
         if team.node.count > 1:
@@ -120,7 +122,8 @@ class _Rescue:
     def _dump(self) -> dict[str, Any]:
         if self._has_device:
             return _checkpoint_of(self._trainer)
-        return _checkpoint_from_host(self._trainer, self._session.model.on_host())
+        model = self._session.model
+        return _checkpoint_from_host(self._trainer, model.on_host(), model.digests())
 
 
 def _free_path(stem: str) -> str:
@@ -154,7 +157,7 @@ def _clean_optimizer_state(trainer: Any) -> None:
                 value.nan_to_num_(0, 0, 0)
 
 
-def _checkpoint_from_host(trainer: Any, shared: dict[int, Tensor]) -> dict[str, Any]:
+def _checkpoint_from_host(trainer: Any, shared: dict[int, Tensor], digests: dict[int, int]) -> dict[str, Any]:
     """Takes the weights from the shared model, and leaves out every other part that has a tensor on the device."""
     strategy, own = trainer.strategy, trainer.lightning_module.state_dict(keep_vars=True)
     weights = _readable({name: shared.get(id(value), value) for name, value in own.items()})
@@ -173,6 +176,7 @@ def _checkpoint_from_host(trainer: Any, shared: dict[int, Tensor]) -> dict[str, 
     checkpoint["lr_schedulers"] = list(map(_readable, checkpoint["lr_schedulers"]))
     if "state_dict" not in (kept := _readable(checkpoint)):  # WeightAveraging has put its average there.
         kept["state_dict"] = kept.pop("current_model_state", weights)
+    left_out.note(kept, own, digests)
     return kept
 
 

@@ -44,6 +44,7 @@ class Run:
         undo.callback(self.session.close)
         undo.enter_context(on_sigterm(trainer, self.session.report_sigterm))
         undo.enter_context(shortcuts(trainer))
+        undo.enter_context(weights_synced_by(trainer, self.session))
         undo.enter_context(metrics_gathered_by(self._gather_metric_state))
         undo.enter_context(self.samplers.recording(trainer))
         undo.enter_context(overridden_loops(trainer, self.session, self.driver, self.samplers))
@@ -52,7 +53,6 @@ class Run:
             undo.enter_context(self.driver.checkpoints.intercepting())
         if self.session.team.roster:
             undo.enter_context(data_prepared_in(trainer, self.session))
-            undo.enter_context(weights_synced_by(trainer, self.session.team))
 
     @property
     def in_meeting(self) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
+from lightning_hogwild import tables
 from lightning_hogwild.core import Options
 from lightning_hogwild.helpers.batchnorm import synchronised_forward
 
@@ -71,6 +72,15 @@ def check_layers(module: nn.Module) -> None:
                 f"'{name}' is a synchronised BatchNorm layer, which would make Hogwild's workers wait for each other. "
                 "Use the plain layer, and call `lightning_hogwild.recalibrate_batchnorm(model, loader)` after training."
             )
+
+
+def warn_of_no_tables(module: nn.Module) -> None:
+    if not tables.sparse_tables(module):
+        warnings.warn(
+            "`host_tables=True` has found no table to keep on the host. Build each `nn.Embedding` or "
+            "`nn.EmbeddingBag` that is to stay there with `sparse=True`.",
+            stacklevel=1,
+        )
 
 
 def check_optimizers(optimizers: list[Any], workers: int) -> None:

@@ -13,13 +13,15 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
+from lightning_hogwild import tables
 from lightning_hogwild.core import Options, Roster, Session
-from lightning_hogwild.trainer import loaders, settings
+from lightning_hogwild.trainer import left_out, loaders, settings
 from lightning_hogwild.trainer.balance import with_claimed_indices
 from lightning_hogwild.trainer.children import end_children, fork_errors_explained, on_cpu, outliving_children
 from lightning_hogwild.trainer.communication import Communication
 from lightning_hogwild.trainer.ddp_arguments import check_ddp_arguments
 from lightning_hogwild.trainer.files import write_checkpoint
+from lightning_hogwild.trainer.placement import Placement
 from lightning_hogwild.trainer.private.launching import is_tuner_exit
 from lightning_hogwild.trainer.private.loops import is_loading_training_data
 from lightning_hogwild.trainer.private.names import require_private_names
@@ -30,7 +32,7 @@ from lightning_hogwild.trainer.run import Run
 from lightning_hogwild.trainer.survival import check_min_workers
 
 
-class HogwildMixin(Workers, Communication):
+class HogwildMixin(Workers, Communication, Placement):
     """Trains one model with several workers that never wait for each other inside a step.
 
     Each worker trains a local copy, and exchanges its change with a model in shared memory. CPU workers update sparse
@@ -45,7 +47,7 @@ class HogwildMixin(Workers, Communication):
     Args:
         sync_every: Optimizer steps between a local copy's exchanges. None chooses from the workers and ``overlap``.
         local_copy: True gives each worker its own copy of every parameter. False has the workers update the shared
-            model itself, on CPU only. None does that for sparse tables, and keeps frozen parameters once.
+            model itself, on CPU only. None does that for sparse tables, and makes no copy of frozen parameters.
         merge: How a local copy's change enters the shared model: "auto", "mean" or "sum".
         workers_per_device: Worker processes for each of the Trainer's devices.
         share_optimizer_state: Whether all workers use one set of moments and accumulators. None shares them only
@@ -56,6 +58,8 @@ class HogwildMixin(Workers, Communication):
         max_lead: The steps that a worker may be ahead of another, or ``math.inf``. None sets a limit on shards that
             you made, and none on data that Lightning shuffled and dealt.
         min_workers: Training goes on after a worker's death while this many are left. None is all of them.
+        host_tables: Whether sparse ``nn.Embedding`` and ``nn.EmbeddingBag`` layers stay in shared host memory, with
+            their optimizer state, while the rest of the model is on the devices.
         accelerator: As for DDPStrategy.
         parallel_devices: As for DDPStrategy.
         cluster_environment: As for DDPStrategy.
@@ -82,6 +86,7 @@ class HogwildMixin(Workers, Communication):
         overlap: bool | None = None,
         max_lead: float | None = None,
         min_workers: int | None = None,
+        host_tables: bool = False,
         accelerator: Any = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: Any = None,
@@ -104,6 +109,7 @@ class HogwildMixin(Workers, Communication):
             workers_per_device,
             max_lead,
             min_workers,
+            host_tables,
         )
         self._method, self._collective_timeout = settings.choose_start_method(start_method), timeout
         self._has_started: Any = None  # A flag for the launcher, which from then on lets workers die.
@@ -140,7 +146,9 @@ class HogwildMixin(Workers, Communication):
         pickled = self.lightning_module if self._method in ("spawn", "forkserver") else None
         outlives = in_children and (self._options.min_workers or self.world_size) < self.world_size
         self._has_started = multiprocessing.RawValue("b") if outlives else None
-        with Session.launching(self.num_processes, forking=self._method == "fork"), on_cpu(pickled):
+        # Lightning loads the children's result into this process's module.
+        receiving = tables.loading_into_meta(self._module) if in_children else nullcontext()
+        with Session.launching(self.num_processes, forking=self._method == "fork"), on_cpu(pickled), receiving:
             try:
                 with outliving_children(self.launcher, self._has_started) if outlives else nullcontext():
                     return stock(partial(self._work, kwargs["trainer"], function, in_children), *args, **kwargs)
@@ -269,6 +277,7 @@ class HogwildMixin(Workers, Communication):
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(*args, **kwargs)
+        left_out.fill_in(checkpoint, self._module)
         is_fit = self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"
         if is_fit and self._run is None:
             self._loaded = Progress.of(checkpoint)

@@ -125,7 +125,7 @@ class DenseCopies:
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(
                 f"Hogwild needs up to {self._layout.most_bytes():,} bytes on {self._layout.device} beside the model, "
-                "for the arrays with which it merges there, and they don't fit. If part of the model is frozen, list "
-                "those parameters' names in the module's `_ddp_params_and_buffers_to_ignore`. Otherwise free some "
-                "memory, run fewer workers on the device, or pass `strategy='ddp'`."
+                "for the arrays with which it merges there, and they don't fit. Frozen parameters need none until "
+                "they change, so call `requires_grad_(False)` on those that you don't train, before training starts. "
+                "Otherwise free some memory, run fewer workers on the device, or pass `strategy='ddp'`."
             ) from error

@@ -50,6 +50,8 @@ class Exchanger:
         self.on_release: Callable[[], None] | None = None
         """It is called when the local copies are given up, so that nothing keeps their memory."""
         self.layouts = 0  # Rises when `editable` changes between two meeting points.
+        self.added: set[str] = set()
+        """The aliases and frozen parameters that have needed a local copy, and so keep one."""
 
     @property
     def steps(self) -> int:
@@ -104,9 +106,9 @@ class Exchanger:
         """Leaves the last arena for a new one, which nobody may write until all workers have returned from here."""
         self.release()
         self._arena = arena
-        if has_streams(self._device):
-            with arena.locks.holding(arena.shared_bytes()):  # One worker at a time.
-                self._unpin = pinning.pin(arena.shared_bytes(), self._device)
+        if has_streams(self._device) and len(memory := arena.bytes_to_pin()):
+            with arena.locks.holding(memory):  # One worker at a time.
+                self._unpin = pinning.pin(memory, self._device)
 
     def tie(self, refs: Mapping[str, TensorRef], owners: Mapping[int, Optimizer], written: Collection[int]) -> None:
         """Makes local copies of these tensors, or keeps those it has. All workers call it.
@@ -133,6 +135,7 @@ class Exchanger:
         arena, self._dense_key = self._arena, [None]  # The next `tie` builds all anew.
         self._copies_parameters = self._has_untrained = True
         self.layouts += 1
+        self.added.update(ref.name for ref in refs)
         in_order = sorted(refs, key=lambda ref: (str(ref.tensor.dtype), arena.start(ref.name)))
         for lane, copies in self._build(in_order, self._trained):
             lane.dense.insert(0, copies)
@@ -272,7 +275,8 @@ class Exchanger:
             groups[self._lane(ref), ref.tensor.device].append(ref)
         for (lane, _), own in groups.items():
             layout = Layout(own, trained, self._arena, self._settings, averaged=self._averaged)
-            copies = DenseCopies(layout, self._arena.locks, self._team, self._overlap, pinned=bool(self._unpin))
+            pinned = bool(self._unpin) and all(self._arena.may_be_pinned(ref.name) for ref in own)
+            copies = DenseCopies(layout, self._arena.locks, self._team, self._overlap, pinned=pinned)
             if self._keeps_private:
                 copies.keep_until_meeting()
             yield lane, copies

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from lightning_hogwild.core.copies.subclasses import is_opaque
 from lightning_hogwild.core.memory.arena import TensorSpec
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
@@ -79,7 +80,8 @@ def raise_moved(ref: TensorRef, tied: Tensor) -> NoReturn:
 def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, TensorRef]:
     """Every parameter and persistent buffer once, by its first name.
 
-    Left out are those that DDP is told to ignore, lazy ones without a shape, empty parameters, and sparse buffers.
+    Left out are those that DDP is told to ignore, lazy ones without a shape, empty parameters, sparse buffers, and
+    those of :func:`find_opaque`.
     """
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     refs: dict[int, TensorRef] = {}
@@ -96,7 +98,9 @@ def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, T
                     )
                 if tensor is None or lazy or name in ignored or key in layer._non_persistent_buffers_set:
                     continue
-                if tensor.layout == torch.strided and (tensor.numel() or not is_parameter):
+                if is_opaque(tensor):
+                    _require_frozen(name, tensor)
+                elif tensor.layout == torch.strided and (tensor.numel() or not is_parameter):
                     refs.setdefault(id(tensor), TensorRef(name, store, key, is_parameter)).sparse |= sparse
                 elif tensor.layout != torch.strided and is_parameter:
                     raise ValueError(
@@ -105,6 +109,13 @@ def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, T
                     )
     views = _attach_views([ref for ref in refs.values() if ref.is_parameter])
     return {ref.name: ref for ref in refs.values() if ref.name not in views}
+
+
+def find_opaque(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that can't be merged, such as quantised weights."""
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return {name: tensor for name, tensor in tensors if name not in ignored and is_opaque(tensor)}
 
 
 def fingerprint(module: nn.Module) -> list[object]:
@@ -116,12 +127,20 @@ def fingerprint(module: nn.Module) -> list[object]:
         for store in (layer._parameters, layer._buffers):
             found += (
                 (id(store), key, id(t), t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad)
-                if t is not None and not nn.parameter.is_lazy(t) and t.layout == torch.strided
-                else (key, id(t))
+                if t is not None and not (nn.parameter.is_lazy(t) or is_opaque(t)) and t.layout == torch.strided
+                else (key, id(t), getattr(t, "requires_grad", None))
                 for key, t in store.items()
                 if key not in layer._non_persistent_buffers_set and f"{name}.{key}".lstrip(".") not in ignored
             )
     return found
+
+
+def _require_frozen(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad:
+        raise ValueError(
+            f"Hogwild can't train the parameter '{name}', a {type(tensor).__name__}, whose elements can't be merged. "
+            "Freeze it with `requires_grad_(False)` and train an adapter beside it, or pass `strategy='ddp'`."
+        )
 
 
 def _attach_views(refs: list[TensorRef]) -> set[str]:

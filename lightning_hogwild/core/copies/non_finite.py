@@ -3,7 +3,9 @@
 import cmath
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -24,13 +26,19 @@ class NonFiniteCheck:
     After a step it looks at a few elements of each dense parameter, and at the sparse gradients. A NaN from a backward
     pass fills whole rows and all earlier layers, so the sample nearly always holds one. Any other spreads within a
     step or two, or is found by the full scan at the next meeting point.
+
+    Of the tables named in ``by_rows`` it looks at every updated row instead, so that a meeting point needs no scan.
     """
 
-    def __init__(self, refs: Sequence[TensorRef], arena: Arena, team: Team) -> None:
+    def __init__(self, refs: Sequence[TensorRef], arena: Arena, team: Team, by_rows: Collection[str]) -> None:
         self._team, refs = team, [ref for ref in refs if ref.tensor.itemsize > 1]  # torch has no sums in float8.
         self._shared = {ref.name: arena.shared(ref.name) for ref in refs}
         scanners = 1 if team.may_lose_workers else team.size  # Only rank 0 is sure to be there.
-        self._own_part = list(self._shared)[team.rank :: scanners] if team.rank < scanners else []
+        self._own_part = (
+            [name for name in self._shared if name not in by_rows][team.rank :: scanners]
+            if team.rank < scanners
+            else []
+        )
         self._parameters = {ref.name: ref.tensor for ref in refs}
         self._infinities: dict[str, int] = {}
         extents = defaultdict(list)
@@ -42,7 +50,15 @@ class NonFiniteCheck:
             start, last = torch.tensor(pairs, device="cpu").split(1, dim=1)
             indices = start + last * torch.arange(_SAMPLES, device="cpu") // (_SAMPLES - 1)
             self._samples.append((arena.flat(dtype), indices.unique()))
-        self._sparse = [ref.tensor for ref in refs if ref.sparse]
+        self._sparse = [ref.tensor for ref in refs if ref.sparse and ref.name not in by_rows]
+        self._updated: dict[str, Tensor] = {}  # The rows in each table's last gradient.
+        self._hooks = ExitStack()
+        for name in (name for name in by_rows if self._parameters[name].requires_grad):
+            hook = partial(_note_rows, self._updated, name)
+            self._hooks.enter_context(self._parameters[name].register_post_accumulate_grad_hook(hook))
+
+    def close(self) -> None:
+        self._hooks.close()
 
     def count_infinities(self) -> None:
         """All workers call it before they train."""
@@ -50,6 +66,11 @@ class NonFiniteCheck:
         self._infinities = {name: count for part in self._team.gather(own) for name, count in part.items()}
 
     def after_step(self) -> None:
+        while self._updated:
+            name, rows = self._updated.popitem()
+            updated = self._shared[name].index_select(0, rows)
+            if not cmath.isfinite(updated.sum().item()) and not updated.isfinite().all():
+                self._blame_own_step(name, "NaN or infinite")
         values = [flat.index_select(0, index) for flat, index in self._samples]
         values += [_values(table.grad) for table in self._sparse if table.grad is not None]
         is_bad = cmath.isnan if self._infinities else lambda total: not cmath.isfinite(total)
@@ -85,6 +106,11 @@ class NonFiniteCheck:
             f"The shared parameter '{name}' is {fault} after rank {self._team.rank}'s update. {NAN_REMEDY} "
             "`HogwildStrategy(local_copy=True)` keeps such an update out of the shared model."
         )
+
+
+def _note_rows(updated: dict[str, Tensor], name: str, table: Tensor) -> None:
+    if (gradient := table.grad) is not None:
+        updated[name] = gradient._indices()[0] if gradient.is_sparse else torch.arange(len(table), device="cpu")
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -84,8 +84,7 @@ class Samples:
         tensor = ref.store.get(ref.key)
         if tensor is None or not spec.fits(tensor) or tensor.device != self._device:
             tensor = torch.zeros(spec.shape, dtype=spec.dtype, device=self._device)
-        dimensions = sorted(range(len(spec.shape)), key=lambda dimension: -spec.stride[dimension])
-        return as_bits(tensor.data.permute(dimensions)).reshape(-1)
+        return as_bits(tensor.data.permute(spec.memory_order)).reshape(-1)
 
 
 def _width(spec: TensorSpec) -> int:

@@ -1,7 +1,7 @@
 """Notices weights that are trained without any optimizer's ``step``, as by ``p -= rate * p.grad``."""
 
-from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.copies.samples import Samples, Taken
+from lightning_hogwild.core.model import SharedModel
 
 _MOST_LOOKS = 16
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.edits.handler import Edits
+from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.workers.team import Team
 
 _MOST_EXCHANGES_MISSING = 8  # For each worker.

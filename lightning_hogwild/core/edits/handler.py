@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hogwild.core.copies.model import SharedModel
 from lightning_hogwild.core.edits.followers import find_followers
 from lightning_hogwild.core.edits.jump import LONGEST_HOLD, Jump
 from lightning_hogwild.core.edits.ledger import Ledger
@@ -23,6 +22,7 @@ from lightning_hogwild.core.edits.notices import Notices
 from lightning_hogwild.core.edits.tracked import Tracked
 from lightning_hogwild.core.edits.watch import Watch
 from lightning_hogwild.core.memory.arena import Arena
+from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.workers.team import Team
 
 MOMENTS_PER_BATCH = 512
@@ -59,7 +59,10 @@ class Edits:
     @property
     def calm(self) -> dict[torch.device, Tensor]:
         """For each device, a number that is 0 if a jump has happened there which the host doesn't know of yet."""
-        return {watch.device: watch.calm for watch in self._watches if not watch.is_on_host}
+        calm = {watch.device: watch.calm for watch in self._watches if not watch.is_on_host}
+        for device, is_calm in self._model.frozen.is_calm.items():
+            calm[device] = calm[device] * is_calm if device in calm else is_calm.float()
+        return calm
 
     @property
     def measures(self) -> bool:
@@ -86,6 +89,7 @@ class Edits:
         self._ledger.set_checked(self._moments[-1])
         self.jumps_seen = self._jumps_fetched = self._ledger.count
         self._follow_copies()
+        self._model.frozen.watch(self._moments[-1])
         for watch in self._watches:
             watch.forget()
             if not watch.is_on_host:
@@ -128,14 +132,16 @@ class Edits:
         self._exchanger.check_for_collectives()
         # The host merges a table's rows, and waits for its device anyway.
         may_wait = [w for w in self._watches if w.judge(moment) and (w.is_on_host or self._exchanger.has_tables)]
-        written = self._model.copy_written()
-        if written or not all(watch.calm for watch in may_wait):
+        frozen = self._model.frozen
+        frozen.look(moment)
+        written = frozen.copy_written_on_host()
+        if written or frozen.dormant.unfrozen() or not all(watch.calm for watch in may_wait):
             self._handle_jumps(moment, written)
         self._moments.append(moment)
         self._is_near_meeting = False
         self._write_jump()
         self._notices.warn_of_undone(self._steps)
-        is_known = self._jump or all(watch.is_on_host for watch in self._watches)
+        is_known = self._jump or (all(watch.is_on_host for watch in self._watches) and not frozen.dormant.lookouts)
         self._ledger.set_checked(moment if is_known else self._moments[0])
 
     def after_exchange(self, stepped: Collection[Optimizer]) -> None:
@@ -172,9 +178,10 @@ class Edits:
         names = {tensor.ref.name for watch in self._watches for tensor in watch.constrained(or_just_edited=True)}
         self._constrained = self._constrained_now()
         self.to_keep |= names | self._constrained
-        written = self._model.copy_written()
-        self._model.copy_frozen(self._ledger.written_after(0))
-        self._handle_jumps(moment, written | self._model.copy_written(thorough=True))
+        frozen = self._model.frozen
+        written = frozen.copy_written_on_host()
+        frozen.copy_what_others_changed(self._ledger.written_after(0))
+        self._handle_jumps(moment, written | frozen.copy_written_on_host(thorough=True), thorough=True)
         self._moments.append(moment)
         self._write_jump(now=not may_hold)
         self._ledger.set_checked()
@@ -203,11 +210,16 @@ class Edits:
     def _copy_what_others_wrote(self) -> None:
         """A frozen parameter's pages stop showing the shared model once this worker has written them, even in vain."""
         self._must_fetch, self._jumps_fetched = False, self._ledger.count
-        self._model.copy_frozen(self._ledger.written_after(0))
+        self._model.frozen.copy_what_others_changed(self._ledger.written_after(0))
 
-    def _handle_jumps(self, moment: int, written: Collection[str] = ()) -> None:
-        """Reads the devices' findings. ``written`` are frozen parameters that have only now got a local copy."""
+    def _handle_jumps(self, moment: int, written: Collection[str] = (), *, thorough: bool = False) -> None:
+        """Reads the devices' findings. ``written`` are the frozen ones on the host that just got a local copy."""
         last, names = self._moments[-1], list(written)
+        if self._model.frozen.dormant.lookouts:
+            published = self._ledger.written_after(0)
+            changed, calm_until = self._model.frozen.copy_changed_on_devices(published, thorough=thorough)
+            names += sorted(changed)
+            last = min(last, calm_until) if changed else last
         for watch in self._watches:
             jumped, calm_until = watch.take_jumps(moment)
             names += [tensor.ref.name for tensor in jumped]
@@ -255,7 +267,8 @@ class Edits:
         # A worker that is further behind wouldn't be here before the deadline.
         first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), MOMENTS_PER_BATCH)
         if now or self._steps >= jump.deadline or not self._ledger.is_anyone_within(range(first - reach, first)):
-            with self._model.locked(None if now else lambda seconds: seconds < _LOCK_PATIENCE) as locked:
+            should_retry = self._team.keep_waiting_for_lock if now else lambda seconds: seconds < _LOCK_PATIENCE
+            with self._model.arena.locked(should_retry) as locked:
                 if not locked:
                     return
                 has_seen_all = self.jumps_seen == self._ledger.count

@@ -1,7 +1,8 @@
 """Tensors laid out in shared memory."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core.memory.locks import Locks
-from lightning_hogwild.core.memory.mappings import Gather, Window, share_memory
+from lightning_hogwild.core.memory.locks import Locks, ShouldRetry
+from lightning_hogwild.core.memory.mappings import Gather, Window, reserve_part, share_memory
 from lightning_hogwild.core.merge.rule import BLOCK
 
 _ALIGNMENT = 64
 LARGE = 16 << 20  # Bytes.
+_QUICK_TO_COPY = 1 << 20
 
 
 def padded(elements: int) -> int:
@@ -36,6 +38,11 @@ class TensorSpec(NamedTuple):
     @property
     def numel(self) -> int:
         return torch.Size(self.shape).numel()
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The dimensions, from the outermost to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda dimension: -self.stride[dimension])
 
     def within(self, flat: Tensor, start: int) -> Tensor:
         return flat[start : start + self.numel].as_strided(self.shape, self.stride)
@@ -67,21 +74,33 @@ class Arena:
     window, for frozen parameters, never passes a write on.
     """
 
-    def __init__(self, specs: Mapping[str, TensorSpec], rank: int, gather: Gather, *, reserve: bool = True) -> None:
-        """Without ``reserve``, a page takes memory only once it is used."""
+    def __init__(
+        self,
+        specs: Mapping[str, TensorSpec],
+        rank: int,
+        gather: Gather,
+        *,
+        unpinned: Collection[str] = (),
+        dormant: Collection[str] = (),
+    ) -> None:
+        """No device reads the ``unpinned`` tensors. The ``dormant`` ones take memory only once they are used."""
+        self.dormant = frozenset(dormant)
+        sections = {name: 2 if name in dormant else int(name in unpinned) for name in specs}
         # Tensors of one type lie side by side, in the order given, so that many can be exchanged as one.
-        self.specs = dict(sorted(specs.items(), key=lambda item: str(item[1].dtype)))
-        self._offsets, size = {}, 0
-        for name, spec in self.specs.items():
-            self._offsets[name] = size
-            size += padded(spec.numel) * spec.dtype.itemsize
-        file = share_memory(size, rank, gather, reserve=reserve)
+        self.specs = dict(sorted(specs.items(), key=lambda item: (sections[item[0]], str(item[1].dtype))))
+        self._offsets, self._ends, size = {}, [], 0
+        for section in range(3):
+            for name, spec in (item for item in self.specs.items() if sections[item[0]] == section):
+                self._offsets[name] = size
+                size += padded(spec.numel) * spec.dtype.itemsize
+            self._ends.append(size := size + -size % mmap.PAGESIZE)
+        self._file = file = share_memory(size, rank, gather, reserved=self._ends[1])
         self._shared, self._window, self._own_window = Window(file).bytes, Window(file), Window(file)
         self._shared_tensors: dict[str, Tensor] = {}
         self.make_shared()
         self.locks = Locks(file.descriptor, self.shared_bytes().data_ptr())
-        if rank == 0 and reserve:
-            self._window.use_huge_pages()
+        if rank == 0:
+            self._window.use_huge_pages(self._ends[1])
 
     def shared(self, name: str) -> Tensor:
         if name not in self._shared_tensors:
@@ -90,6 +109,41 @@ class Arena:
 
     def shared_bytes(self) -> Tensor:
         return torch.frombuffer(self._shared, dtype=torch.uint8)
+
+    def bytes_to_pin(self) -> Tensor:
+        return self.shared_bytes()[: self._ends[0]]
+
+    def bytes_in_use(self) -> Tensor:
+        """All but those of the dormant tensors."""
+        return self.shared_bytes()[: self._ends[1]]
+
+    def may_be_pinned(self, name: str) -> bool:
+        return self._offsets[name] < self._ends[0]
+
+    def reserve(self, name: str) -> None:
+        """Call it before the first write to a dormant tensor."""
+        try:
+            reserve_part(self._file, part := self._bytes_of(name))
+        except OSError as error:
+            raise RuntimeError(
+                f"The frozen parameter '{name}' has changed, so Hogwild needs {len(part):,} bytes of shared memory for "
+                f"it, and could not get them ({error}). Free some memory, or change it only between epochs."
+            ) from error
+
+    def locked(self, should_retry: ShouldRetry) -> AbstractContextManager[bool]:
+        """Keeps all other workers' exchanges out, and says whether it does."""
+        return self.locks.attempt_in_pieces(range(self._file.size), should_retry)
+
+    def write(self, name: str, values: Tensor) -> None:
+        """Overwrites a shared tensor. If the values lie in a window, it copies only the pages that were written."""
+        part, spec = self._bytes_of(name), self.specs[name]
+        is_alike = len(part) > _QUICK_TO_COPY and spec.fits(values) and values.stride() == spec.stride
+        for window in (self._window, self._own_window) if is_alike else ():
+            if values.data_ptr() == window.address + part.start:
+                for written in window.written(part):
+                    self._shared[written.start : written.stop] = window.bytes[written.start : written.stop]
+                return
+        self.shared(name).copy_(values)
 
     def span(self, first: str, last: str) -> Tensor:
         """The shared elements from one tensor to another of the same type, with their padding."""
@@ -134,6 +188,10 @@ class Arena:
         self._window.remap(visibility)
         self.is_private = visibility == mmap.MAP_PRIVATE
         self._own_window.remap(mmap.MAP_PRIVATE)
+
+    def _bytes_of(self, name: str) -> range:
+        spec, start = self.specs[name], self._offsets[name]
+        return range(start, start + spec.numel * spec.dtype.itemsize)
 
     def _tensor(self, mapping: memoryview, name: str) -> Tensor:
         spec = self.specs[name]

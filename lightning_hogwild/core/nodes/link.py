@@ -37,7 +37,7 @@ class Link:
     def broadcast(self, arena: Arena) -> None:
         """Gives every node the shared model of rank 0's."""
         if self._group is not None:
-            run_collective(dist.broadcast, arena.shared_bytes(), 0, group=self._group)
+            run_collective(dist.broadcast, arena.bytes_in_use(), 0, group=self._group)
 
     def start(
         self, arena: Arena, refs: Mapping[str, TensorRef], dirty_rows: Arena | None, stepped: Callable[[], set[str]]
@@ -50,8 +50,9 @@ class Link:
         if self._built_for != (arena, dirty_rows):
             self._built_for = arena, dirty_rows
             flags = {name: DirtyRows(dirty_rows.shared(name)) for name in dirty_rows.specs} if dirty_rows else {}
-            trained = {name: arena.shared(name) for name in arena.specs if refs[name].is_trainable}
-            buffers = {name: arena.shared(name) for name in arena.specs if name not in trained}
+            shared = {name: arena.shared(name) for name in arena.specs if name not in arena.dormant}
+            trained = {name: tensor for name, tensor in shared.items() if refs[name].is_trainable}
+            buffers = {name: tensor for name, tensor in shared.items() if name not in trained}
             lock = arena.locks.holding
             self._parameters = ParameterRounds(trained, flags, self._rule, team.node.count, 2 + team.size, lock)
             self._buffers = BufferRounds(buffers, lock)

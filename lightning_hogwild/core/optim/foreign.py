@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hogwild.core.copies.model import SharedModel
+from lightning_hogwild.core.copies.subclasses import is_opaque
+from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.optim.formulas import KNOWN
 from lightning_hogwild.core.optim.guards import UndoDetector, warn_if_poor
 from lightning_hogwild.core.optim.search import Family
@@ -49,7 +50,7 @@ class ForeignOptimizers:
         """Ends a meeting point. All workers call it."""
         everything, known, self._watched = list(module.parameters()), self._watched, {}
         for optimizer in (optimizer for optimizer in optimizers if is_foreign(optimizer, everything)):
-            parameters = [p for p in everything if p.is_floating_point() and not nn.parameter.is_lazy(p)]
+            parameters = [p for p in everything if _has_arithmetic(p)]
             key = id(optimizer), *map(id, parameters), *map(id, _may_write(optimizer, parameters))
             must_share = self._must_share and type(optimizer) not in KNOWN
             self._watched[key] = known.get(key) or _Foreign(optimizer, parameters, self._team, must_share=must_share)
@@ -158,6 +159,11 @@ def _may_write(optimizer: Any, parameters: Sequence[Tensor]) -> list[Tensor]:
     own = _ids(optimizer)
     has_others = not own <= set(map(id, parameters))
     return [p for p in parameters if id(p) in own or (has_others and p.requires_grad)]
+
+
+def _has_arithmetic(parameter: Tensor) -> bool:
+    is_plain = not (nn.parameter.is_lazy(parameter) or is_opaque(parameter))
+    return is_plain and parameter.is_floating_point() and parameter.itemsize > 1
 
 
 def _is_stock(optimizer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Catches the optimizers that Hogwild can't train with."""
+"""Catches the optimizers and wrappers that Hogwild can't train with."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_hogwild.core.optim.hooks import Call, wrapping_step
 from lightning_hogwild.core.optim.weight_copies import sample
@@ -60,6 +62,23 @@ def refusing_collectives(optimizer: Any, team: Team) -> AbstractContextManager[N
         return result
 
     return wrapping_step(optimizer, run_step, run_closure)
+
+
+def refusing_ddp(shared: nn.Module) -> AbstractContextManager[object]:
+    """DDP would average the gradients, and the merge would then count that one step for each worker."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not isinstance(parent, DistributedDataParallel) or child is None:
+            return
+        if not set(map(id, shared.parameters())).isdisjoint(map(id, child.parameters())):
+            raise RuntimeError(
+                "A model that Hogwild shares is being wrapped in DistributedDataParallel. Its workers would wait for "
+                "each other, and take steps that are too long. Train the bare model. Hugging Face's `Trainer` and "
+                "`accelerator.prepare(model)` wrap it by themselves: use `accelerator.prepare_model(model, "
+                "evaluation_mode=True)`, as in docs/large-models.md."
+            )
+
+    return register_module_module_registration_hook(check)
 
 
 class UndoDetector:

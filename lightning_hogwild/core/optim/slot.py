@@ -25,7 +25,18 @@ class Slot:
     updates the touched rows itself, and hides the gradient from the optimizer.
     """
 
-    def __init__(self, name: str, optimizer: Optimizer, parameter: Tensor, group: Group, aliased: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        parameter: Tensor,
+        group: Group,
+        aliased: bool,
+        *,
+        is_repaired_late: bool = False,
+    ) -> None:
+        """``is_repaired_late``: a meeting point leaves :meth:`repair_shared` to whoever takes the state away."""
+        self.is_repaired_late = is_repaired_late
         self.optimizer, self.parameter = optimizer, parameter
         self._name, self._group, self._aliased = name, group, aliased
         self._keys = tuple(formulas.decays(optimizer, group))
@@ -44,6 +55,7 @@ class Slot:
         return {self._name: counters} | {f"{self._name}: {key}": self._spec for key in self._keys}
 
     def attach(self, arena: Arena, rank: int) -> None:
+        self._arena = arena
         self._counters, self._own = arena.shared(self._name).numpy(), _WORKERS + rank
         self._shared = {key: arena.shared(f"{self._name}: {key}") for key in self._keys}
         self._window = {key: arena.window(f"{self._name}: {key}") for key in self._keys}
@@ -55,7 +67,7 @@ class Slot:
             if (value := state.get(key)) is None:
                 as_real(shared).fill_(self._initial)
             elif value.shape == shared.shape:
-                shared.copy_(value.detach().to_dense())
+                self._arena.write(f"{self._name}: {key}", value.detach().to_dense())
             else:
                 raise ValueError(
                     f"The state '{key}' of {self._name} has the shape {tuple(value.shape)}, not {self._spec.shape}. "
@@ -79,11 +91,15 @@ class Slot:
         tensors = self._shared if self._exists(steps) else {}
         if not at_meeting:
             tensors = {key: shared.clone() for key, shared in tensors.items()}
-        flat = (tensor.as_strided((tensor.numel(),), (1,)).split(_BLOCK) for tensor in tensors.values())
-        for blocks in zip(*flat, strict=True):  # At a meeting point, all workers write the same values.
-            formulas.repair(dict(zip(tensors, blocks, strict=True)), self._group)
+        if not (at_meeting and self.is_repaired_late):
+            self._repair(tensors)
         source = self._window if at_meeting else tensors
         self._load({key: source[key].to(self.parameter.device) for key in tensors}, steps)
+
+    @torch.no_grad()
+    def repair_shared(self, *_: object) -> None:
+        """For a meeting point, where all workers write the same values. It takes a pass over the state."""
+        self._repair(self._shared)
 
     def release(self, detach: Callable[[Tensor], Tensor]) -> None:
         """Replaces the entries that lie in the window with what ``detach`` makes of them."""
@@ -139,6 +155,11 @@ class Slot:
             self._count_pending()
             self.publish(with_step="step" in edited or not state)
             self._note_versions()
+
+    def _repair(self, tensors: Mapping[str, Tensor]) -> None:
+        flat = (tensor.as_strided((tensor.numel(),), (1,)).split(_BLOCK) for tensor in tensors.values())
+        for blocks in zip(*flat, strict=True):
+            formulas.repair(dict(zip(tensors, blocks, strict=True)), self._group)
 
     def _read(self) -> None:
         if not self._working:

@@ -34,8 +34,8 @@ def cannot_share(optimizer: Optimizer, obstacle: str = formulas.UNKNOWN, where: 
 class SharedOptimizerState:
     """``share`` is True for all state, False for none, and None for that of aliased sparse tables."""
 
-    def __init__(self, team: Team, share: bool | None) -> None:
-        self._team, self._share = team, share
+    def __init__(self, team: Team, share: bool | None, *, host_tables: bool) -> None:
+        self._team, self._share, self._host_tables = team, share, host_tables
         self._arena: Arena | None = None
         self._slots: dict[tuple[int, int], Slot] = {}  # By the ids of the optimizer and the parameter.
         self._updating: dict[Optimizer, list[Slot]] = {}
@@ -92,6 +92,8 @@ class SharedOptimizerState:
             self._arena.make_private()
             for slot in self._slots.values():
                 slot.load_snapshot(at_meeting=True)
+                if slot.is_repaired_late:
+                    self._hooks.enter_context(slot.optimizer.register_state_dict_pre_hook(slot.repair_shared))
 
     @_ordinary_tensors()
     def pull(self) -> None:
@@ -106,6 +108,8 @@ class SharedOptimizerState:
         self._hooks.close()
         if self._arena is not None:
             for slot in self._slots.values():
+                if slot.is_repaired_late and self._arena.is_private:
+                    slot.repair_shared()
                 slot.release(self._arena.hand_over)
         self._slots, self._arena = {}, None
 
@@ -127,7 +131,8 @@ class SharedOptimizerState:
                     raise cannot_share(optimizer, obstacle, f" for '{ref.name}'")
                 if self._share or (is_alias and not obstacle and formulas.can_update_rows(optimizer, group)):
                     name = f"{kind.__name__} {number}, parameter {index} ('{ref.name}')"
-                    yield Slot(name, optimizer, parameter, group, is_alias)
+                    is_host_table = self._host_tables and is_alias and formulas.can_update_rows(optimizer, group)
+                    yield Slot(name, optimizer, parameter, group, is_alias, is_repaired_late=is_host_table)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         return after_gradients(partial(self._before_update, optimizer), args, kwargs)

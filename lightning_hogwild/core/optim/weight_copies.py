@@ -51,7 +51,7 @@ class WeightCopies:
         self._chosen: dict[str, Family] = {}
         self._sizes = [parameter.numel() * (id(parameter) in written) for parameter in parameters]
         specs = dict.fromkeys(_POOLS, TensorSpec((sum(self._sizes),), (1,), torch.float32))
-        self._arena = Arena(specs, team.node.rank, team.node.gather, reserve=False)  # Few optimizers use them.
+        self._arena = Arena(specs, team.node.rank, team.node.gather, dormant=specs)  # Few optimizers use them.
         self._pools = [self._arena.shared(name) for name in _POOLS]
         self._pooled_at = 0
         self._initial_norms = _norms(parameters)

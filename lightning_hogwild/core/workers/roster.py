@@ -38,7 +38,7 @@ class Roster:
         """The ranks in the last gather, and so the same on all workers."""
         self.pids: list[int] = gather(os.getpid())
         self._control = ControlBlock(self._rank, size, self.living, gather)
-        self._file = share_memory(0, self._rank, gather, reserve=False)
+        self._file = share_memory(0, self._rank, gather, reserved=0)
         self._number = 0
         self._by_group[dist.group.WORLD] = self
 

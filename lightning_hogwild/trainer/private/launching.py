@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_hogwild.core import Session, Team
+from lightning_hogwild.core import Session
 from lightning_hogwild.trainer.private.namespaces import namespace_of
 from lightning_hogwild.trainer.private.patching import replaced
 
@@ -48,16 +48,12 @@ def on_sigterm(trainer: Any, report: Callable[[], None]) -> AbstractContextManag
     return replaced(connector, "_sigterm_notifier_fn", notice)
 
 
-def weights_synced_by(trainer: Any, team: Team) -> AbstractContextManager[None]:
-    """Before ``validate``, ``test`` and ``predict``, DDP broadcasts the weights on a group that a death has broken."""
+def weights_synced_by(trainer: Any, session: Session) -> AbstractContextManager[None]:
+    """Before ``validate``, ``test`` and ``predict``, DDP broadcasts all weights.
 
-    def sync(module: Any) -> None:
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if name not in ignored:
-                team.broadcast(tensor, 0)
-
-    return replaced(namespace_of(trainer)[0].strategies.ddp, "_sync_module_states", sync)
+    That fails on quantised ones and after a worker's death, and would give each worker a copy of a shared table.
+    """
+    return replaced(namespace_of(trainer)[0].strategies.ddp, "_sync_module_states", session.level)
 
 
 def data_prepared_in(trainer: Any, session: Session) -> AbstractContextManager[None]:

@@ -2,37 +2,47 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
-from lightning_hogwild.core.copies.aliases import Aliases, FrozenParameters
+from lightning_hogwild.core.copies.aliases import Aliases
 from lightning_hogwild.core.copies.exchanger import Exchanger
-from lightning_hogwild.core.copies.inventory import TensorRef, find_tensors, fingerprint
+from lightning_hogwild.core.copies.inventory import TensorRef, find_opaque, find_tensors, fingerprint
 from lightning_hogwild.core.copies.layout import arena_order
 from lightning_hogwild.core.copies.non_finite import NonFiniteCheck
+from lightning_hogwild.core.copies.subclasses import is_opaque
+from lightning_hogwild.core.frozen.dormant import may_be_dormant
+from lightning_hogwild.core.frozen.handler import FrozenParameters
+from lightning_hogwild.core.frozen.opaque import OpaqueTensors
 from lightning_hogwild.core.memory.arena import LARGE, Arena, TensorSpec
-from lightning_hogwild.core.memory.locks import ShouldRetry
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.team import Team
+
+
+class _Report(NamedTuple):
+    needs_new_arena: bool
+    may_be_dormant: set[str]
+    has_opaque: bool
 
 
 class SharedModel:
     """An update reaches the other workers in one of two ways.
 
     An alias lies in the shared model, so the optimizer writes there, and the others read it at once. Every
-    other tensor is a local copy, whose changes the :attr:`exchanger` merges. A frozen parameter on the CPU gets its
-    local copy only when it is first written.
+    other tensor is a local copy, whose changes the :attr:`exchanger` merges. A :attr:`frozen` parameter gets its
+    local copy only when it is first changed.
     """
 
     arena: Arena
     """The shared model's memory. It is made anew when the module's tensors change in number, shape or type."""
     non_finite: NonFiniteCheck
+    frozen: FrozenParameters
     _aliases: Aliases
-    _frozen: FrozenParameters
 
     def __init__(
         self, module: nn.Module, team: Team, options: Options, device: torch.device, to_nodes: Callable[[Arena], None]
@@ -42,7 +52,8 @@ class SharedModel:
         self.exchanger = Exchanger(team, options, device)
         self.refs: dict[str, TensorRef] = {}
         self._specs: dict[str, TensorSpec] | None = None
-        self._needs_copy: set[str] = set()  # Aliases and frozen parameters that some worker has had to copy.
+        self._undo_check = ExitStack()
+        self._opaque, self._has_opaque = OpaqueTensors(module, team), False
         self._distrusted: Collection[int] = ()
         self._owners: dict[int, Optimizer] = {}  # By the id of a parameter.
         self._tied_to: list[object] = []  # The module's fingerprint when it was last tied.
@@ -61,11 +72,6 @@ class SharedModel:
         """Whether any tensor is a local copy, or becomes one when it is written."""
         return len(self.refs) > len(self._aliases.refs)
 
-    def locked(self, should_retry: ShouldRetry | None = None) -> AbstractContextManager[bool]:
-        """Keeps all other workers' exchanges out, and says whether it does. By default it waits until it can."""
-        locks, whole = self.arena.locks, self.arena.shared_bytes()
-        return locks.attempt_in_pieces(locks.range_of(whole), should_retry or self._team.keep_waiting_for_lock)
-
     def stepped_names(self) -> set[str]:
         tensors = {name: ref.tensor for name, ref in self.refs.items()}
         return {name for name, tensor in tensors.items() if tensor.requires_grad and self.exchanger.is_stepped(tensor)}
@@ -77,6 +83,14 @@ class SharedModel:
         self._tied_to = []  # Makes `start` tie the tensors again, and check for lazy parameters.
         if with_unsaved_buffers:
             self._broadcast_unsaved_buffers()
+
+    def write_on_rank_zero(self, function: Callable[[], None]) -> None:
+        """Lets the function write the aliases in the shared model itself, to copy no page. All workers call it."""
+        self._team.barrier()
+        if self._team.rank == 0:
+            self.arena.make_shared()
+            function()
+        self.broadcast()
 
     def start(self, optimizers: Sequence[Optimizer], distrusted: Collection[int]) -> None:
         """Ends a meeting point. ``distrusted`` holds the ids of the parameters that an optimizer might overwrite."""
@@ -91,13 +105,14 @@ class SharedModel:
         """How the parameters will be shared once the optimizers train them."""
         kinds = {self._is_alias(ref, distrusted) for ref in self.refs.values() if ref.tensor.requires_grad}
         how = " and ".join(name for kind, name in ((True, "aliases"), (False, "local copies")) if kind in kinds)
-        size = sum(spec.numel * spec.dtype.itemsize for spec in self.arena.specs.values())
+        specs = self.arena.specs
+        size = sum(spec.numel * spec.dtype.itemsize for name, spec in specs.items() if name not in self.arena.dormant)
         unit, factor = next((one for one in (("GB", 1e9), ("MB", 1e6)) if size >= one[1]), ("kB", 1e3))
         return f"{how or 'buffers'}, period {self.exchanger.period}, shared model of {size / factor:.1f} {unit}"
 
     def after_batch(self, *, optimized: bool) -> None:
         """No exchange looks at an alias, so nothing else would notice one that has gone wrong."""
-        if moved := self._aliases.write_back(may_train_moved=self._options.local_copy is None):
+        if moved := self._aliases.write_back(may_train_moved=self._options.local_copy is not False):
             self._give_up(moved)
             warnings.warn(
                 f"The sparse table '{moved[0].name}' was given other memory, as by `p.data = ...`. That has erased the "
@@ -106,26 +121,8 @@ class SharedModel:
                 stacklevel=1,
             )
         if optimized:
+            self._opaque.require_frozen()
             self.non_finite.after_step()
-
-    def copy_written(self, *, thorough: bool = False) -> set[str]:
-        """Makes local copies of the frozen parameters that this worker has written or unfrozen. Returns the written."""
-        frozen = self._frozen
-        suspects = (frozen.refs if thorough else frozen.suspects()) if frozen.refs else []
-        if not (suspects := [ref for ref in suspects if frozen.is_written(ref) or ref.tensor.requires_grad]):
-            return set()
-        with self.locked():  # Another worker's write that is under way would look like this one's.
-            written = {ref.name: ref.tensor.data.clone() for ref in suspects if frozen.is_written(ref)}
-            self.copy_frozen([ref.name for ref in suspects if ref.name in written or ref.tensor.requires_grad])
-        for name, values in written.items():
-            self.refs[name].tensor.data.copy_(values)
-        return set(written)
-
-    def copy_frozen(self, names: Collection[str]) -> None:
-        """Goes on with local copies of those among the names that have none, starting from the shared values."""
-        if refs := [ref for ref in self._frozen.refs if ref.name in names]:
-            self._frozen = FrozenParameters([ref for ref in self._frozen.refs if ref.name not in names], self.arena)
-            self._copy_from_now_on(refs)
 
     def give_up_aliases(self, parameters: Iterable[Tensor], reason: str) -> None:
         unsafe = set(map(id, parameters))
@@ -139,8 +136,9 @@ class SharedModel:
     def end_training(self) -> None:
         """Brings the last changes to the shared model. All workers call it, once all have flushed."""
         self.exchanger.flush_kept()
-        self._needs_copy = set().union(*self._team.gather(self._needs_copy))
-        if self._needs_copy & (self.refs.keys() - self._copied.keys()):
+        self.exchanger.added = set().union(*self._team.gather(self.exchanger.added))
+        self.frozen.end_training()
+        if self.exchanger.added & (self.refs.keys() - self._copied.keys()):
             self._tied_to = []  # All workers go on with local copies of them, so that a table can be exchanged by rows.
 
     def enter_meeting(self) -> None:
@@ -148,6 +146,8 @@ class SharedModel:
         self.arena.make_private()
         self.exchanger.pull()
         self.non_finite.scan(own_part=True)
+        if self._has_opaque:
+            self._opaque.take_changes()
         refs = None if fingerprint(self.module) == self._tied_to else find_tensors(self.module)
         for name, ref in (refs or {}).items():
             if ref.is_parameter and name not in self.arena.specs:
@@ -160,15 +160,20 @@ class SharedModel:
 
     def on_host(self) -> dict[int, Tensor]:
         """The shared model's values, by the id of the module's tensor. It reads nothing from a device."""
-        values = {}
+        values, empty = {}, self.arena.dormant - self.frozen.dormant.filled()
         for name, ref in find_tensors(self.module).items():
-            if name in self.arena.specs:
+            if name in self.arena.specs and name not in empty:
                 values[id(ref.tensor)] = shared = self.arena.shared(name).clone()
                 values.update({id(view): shared.as_strided(view.shape, view.stride()) for view in ref.views})
         return values
 
+    def digests(self) -> dict[int, int]:
+        """Those of the dormant parameters, by the id of the module's tensor. It reads nothing from a device."""
+        return {id(self.refs[name].tensor): value for name, value in self.frozen.dormant.digests.items()}
+
     def release(self) -> None:
         """Makes the module an ordinary one again, with the values that it has now."""
+        self._undo_check.close()
         self._unmap(self.arena.hand_over)
         self.exchanger.release()
 
@@ -188,11 +193,7 @@ class SharedModel:
             self._aliases = Aliases(
                 [ref for ref in self._aliases.refs if self.arena.is_in_window(ref.tensor)], self.arena
             )
-            self._copy_from_now_on(aliases)
-
-    def _copy_from_now_on(self, refs: list[TensorRef]) -> None:
-        self._needs_copy.update(ref.name for ref in refs)
-        self.exchanger.add(refs)
+            self.exchanger.add(aliases)
 
     def _needs_new_arena(self, refs: dict[str, TensorRef] | None) -> bool:
         return refs is not None and _specs_of(refs) != self._specs
@@ -200,23 +201,27 @@ class SharedModel:
     def _publish(self, refs: dict[str, TensorRef] | None) -> None:
         """Writes rank 0's tensors to the shared model, and ties every worker's to it. None keeps the last ties."""
         team = self._team
+        has_opaque = self._has_opaque if refs is None else bool(find_opaque(self.module))
+        own = _Report(
+            self._needs_new_arena(refs), self._may_be_dormant(self.refs if refs is None else refs), has_opaque
+        )
         # This also waits for all workers before the first write, which their private windows would show.
-        if any(team.wait_and_gather(self._needs_new_arena(refs)).values()):
+        reports = team.wait_and_gather(own).values()
+        dormant = set.intersection(*(report.may_be_dormant for report in reports))
+        if any(report.needs_new_arena for report in reports) or dormant != self.arena.dormant:
             refs = self._adopt_rank_zero_layout(find_tensors(self.module))
-            in_order = dict(sorted(refs.items(), key=lambda item: arena_order(item[1])))
-            arena = Arena(team.gather(_specs_of(in_order))[0], team.node.rank, team.node.gather)
-            self.exchanger.move_to(arena)
-            team.barrier()
+            arena = self._new_arena(refs, dormant)
         else:
             arena = self.arena
         if team.rank == 0:
-            values = {name: ref.tensor.data for name, ref in (self.refs if refs is None else refs).items()}
+            tensors = (self.refs if refs is None else refs).items()
+            values = {name: ref.tensor.data for name, ref in tensors if name not in arena.dormant}
             for name, value in values.items() if refs else ():
                 # After `a.data, b.data = b.data, a.data`, writing `a` would change what `b` is read from.
                 if arena.is_in_window(value) and value.data_ptr() not in arena.addresses(name):
                     values[name] = value.clone()
             for name, value in values.items():
-                arena.shared(name).copy_(value)
+                arena.write(name, value)
         self._to_nodes(arena)
         team.barrier()
         arena.make_shared()
@@ -224,33 +229,58 @@ class SharedModel:
             self._map(refs, arena)
         self.exchanger.tie(self._copied, self._owners, self._distrusted)
         self.exchanger.pull()
+        self.frozen.dormant.take_rank_zeros(self.refs)
+        self._has_opaque = any(report.has_opaque for report in reports)
+        if self._has_opaque:
+            self._opaque.take_rank_zeros()
         if refs is not None:
             self._tied_to = fingerprint(self.module)
+
+    def _may_be_dormant(self, refs: dict[str, TensorRef]) -> set[str]:
+        names = {name for name, ref in refs.items() if may_be_dormant(ref)} - self.exchanger.added
+        return set() if self._options.local_copy else names
+
+    def _new_arena(self, refs: dict[str, TensorRef], dormant: set[str]) -> Arena:
+        team, in_order = self._team, dict(sorted(refs.items(), key=lambda item: arena_order(item[1])))
+        specs = team.gather(_specs_of(in_order))[0]
+        unpinned = set.intersection(*team.gather({name for name, ref in refs.items() if ref.tensor.is_cpu}))
+        arena = Arena(specs, team.node.rank, team.node.gather, unpinned=unpinned, dormant=dormant)
+        self.exchanger.move_to(arena)
+        self.frozen = FrozenParameters(arena, self.exchanger, team)
+        team.barrier()
+        return arena
 
     def _map(self, refs: dict[str, TensorRef], arena: Arena) -> None:
         for ref in refs.values():
             ref.sparse |= isinstance(self._owners.get(id(ref.tensor)), SparseAdam)
         aliased = {name: ref for name, ref in refs.items() if self._is_alias(ref, self._distrusted)}
         is_default = self._options.local_copy is None
-        frozen = [ref for ref in refs.values() if is_default and ref.is_frozen and ref.tensor.is_cpu]
+        on_host = [ref for name, ref in refs.items() if ref.tensor.is_cpu and name not in aliased]
+        frozen = [ref for ref in on_host if ref.is_frozen and (is_default or self._is_host_table(ref))]
         self._unmap(torch.clone, kept={id(ref.tensor) for ref in (*aliased.values(), *frozen)})
         self.arena, self.refs, self._specs = arena, refs, arena.specs
         for ref in frozen:  # One with a local copy stays there too, so that the user's views of it stay good.
             ref.point_at(arena.window(ref.name, copy_on_write=True))
-        unwritten = {ref.name: ref for ref in frozen if ref.name not in self._needs_copy}
-        self._copied = {name: ref for name, ref in refs.items() if name not in aliased and name not in unwritten}
-        self._aliases, self._frozen = (
-            Aliases([*aliased.values()], arena),
-            FrozenParameters([*unwritten.values()], arena),
+        unwritten = {ref.name: ref for ref in frozen if ref.name not in self.exchanger.added}
+        without_copy = {*aliased, *unwritten, *arena.dormant}
+        self._copied = {name: ref for name, ref in refs.items() if name not in without_copy}
+        self._aliases = Aliases([*aliased.values()], arena)
+        self.frozen.map([*unwritten.values()])
+        self._undo_check.close()
+        by_rows = {name for name, ref in aliased.items() if self._is_host_table(ref)}
+        self.non_finite = self._undo_check.enter_context(
+            closing(NonFiniteCheck(self._aliases.refs, arena, self._team, by_rows))
         )
-        self.non_finite = NonFiniteCheck(self._aliases.refs, arena, self._team)
+
+    def _is_host_table(self, ref: TensorRef) -> bool:
+        return self._options.host_tables and ref.sparse
 
     def _is_alias(self, ref: TensorRef, distrusted: Collection[int]) -> bool:
-        tensor = ref.tensor
-        if self._options.local_copy is not None:
-            return not self._options.local_copy and ref.is_trainable and tensor.is_cpu
+        tensor, local_copy = ref.tensor, self._options.local_copy
+        if local_copy is not None and not (local_copy and self._is_host_table(ref)):
+            return not local_copy and ref.is_trainable and tensor.is_cpu
         # Copying a large table is costly, so it stays an alias until its optimizer is seen to overwrite it.
-        needs_copy = ref.name in self._needs_copy or (id(tensor) in distrusted and tensor.nbytes < LARGE)
+        needs_copy = ref.name in self.exchanger.added or (id(tensor) in distrusted and tensor.nbytes < LARGE)
         return ref.sparse and tensor.requires_grad and tensor.is_cpu and not needs_copy
 
     def _broadcast_unsaved_buffers(self) -> None:
@@ -259,7 +289,8 @@ class SharedModel:
         buffers = {
             name: buffer.detach()
             for name, buffer in self.module.named_buffers()
-            if name not in skipped and not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided
+            if not (name in skipped or nn.parameter.is_lazy(buffer) or is_opaque(buffer))
+            and buffer.layout == torch.strided
         }
         for name in self._team.gather(list(buffers))[0]:
             first = self._team.gather(buffers[name].to("cpu", copy=True) if self._team.rank == 0 else None)[0]

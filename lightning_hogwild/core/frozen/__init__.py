@@ -1,0 +1,1 @@
+"""Parameters that are not trained, and cost nothing until they change."""
