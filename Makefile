@@ -39,7 +39,7 @@ optimizers: $(VENV)/.dev
 third-party:
 	$(PYTHON) -m venv $(VENV)-third-party
 	$(VENV)-third-party/bin/pip install --quiet -r tests/third_party/requirements.txt
-	$(VENV)-third-party/bin/python -m pytest tests/third_party/check_modules.py
+	$(VENV)-third-party/bin/python -m pytest tests/third_party/check_*.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

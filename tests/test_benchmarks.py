@@ -201,7 +201,8 @@ def gpu_benchmark(folder, before=""):
 def test_the_gpu_benchmark_runs_at_toy_size_without_a_gpu(tmp_path):
     process = gpu_benchmark(tmp_path)
     assert process.returncode == 0, process.stdout + process.stderr
-    assert process.stdout.count("| ok ") == 11
+    assert process.stdout.count("| ok ") == 13
+    assert process.stdout.count("an epoch's end") == 3
     assert process.stdout.count("times DDP's best") == process.stdout.count("overlap=True") == 2
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from examples import actor_critic, fabric_loop, gan, language_model, torchrun_launch
+from examples import actor_critic, fabric_loop, gan, language_model, recommender, torchrun_launch
 from tests.processes import free_port, run_forked
 
 
@@ -78,3 +78,9 @@ def test_the_language_model_learns_with_four_workers(tmp_path, capfd):
     (tmp_path / "data.noun").write_text("\n".join(f"0 | {' '.join(words[n : n + 10])}" for n in range(0, 30_000, 10)))
     run_forked(lambda: language_model.main(["--strategy", "hogwild_fork", "--data-dir", str(tmp_path)]), timeout=150)
     assert figure(r"held-out loss: ([\d.]+)", capfd.readouterr().out) < 0.5  # The choice of word leaves about 0.3.
+
+
+def test_the_recommender_learns_about_as_well_as_under_ddp():
+    output = output_of(recommender, "--start-method", "fork", "--batches", "400")
+    assert figure(r"Hogwild, .* loss ([\d.]+)", output) < 0.68  # Guessing gives 0.693.
+    assert output.count("DDP, rate") == 3 and "One device" in output and "meets the goal" in output

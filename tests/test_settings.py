@@ -178,7 +178,7 @@ class TestSharedMemory:
             os.ftruncate(descriptor, size)
 
         monkeypatch.setattr(mappings, "_reserve", reserve)
-        assert "needs 4,000,768 bytes" in error_of_fit(Tallying(1_000_000), indices(8))
+        assert "needs 4,001,792 bytes" in error_of_fit(Tallying(1_000_000), indices(8))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,14 @@ table-size    a step with an aliased table against one with a table ten times la
 overhead      the strategy's own time per step on a network of 500 tensors, as workers are added
 meeting       an epoch of one step with thousands of small tensors, against DDP
 table-memory  PSS with an aliased 1 GB table against a tiny one (start-up takes about 6 GB)
+host-tables   a step and an epoch's end with `host_tables=True`, against a table ten times smaller
+meta-memory   PSS with a 1 GB host table that is built on the meta device
 copy-memory   PSS with local copies against aliases
 """
 
 from collections.abc import Sequence
 
-from benchmarks.costs import device, exchange, meeting, memory, steps
+from benchmarks.costs import device, exchange, host_tables, meeting, memory, steps
 from benchmarks.report import Parser, Report
 
 SUITES = {
@@ -23,6 +25,8 @@ SUITES = {
     "overhead": steps.overhead,
     "meeting": meeting.one_step_epochs,
     "table-memory": memory.aliased_table,
+    "host-tables": host_tables.table_sizes,
+    "meta-memory": host_tables.start_up,
     "copy-memory": memory.local_copy,
 }
 
@@ -38,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_count("--workers", [2, 4, 8], "for overhead", many=True)
     parser.add_count("--steps", 48, "that each worker times for overhead")
     parser.add_count("--tensors", 3000, "for meeting")
-    parser.add_count("--epochs", 20, "that meeting times")
-    parser.add_count("--table-mb", 1000, "for table-memory")
+    parser.add_count("--epochs", 20, "that meeting and host-tables time")
+    parser.add_count("--table-mb", 1000, "for table-memory, host-tables and meta-memory")
     parser.add_count("--copy-mb", 200, "of parameters, for copy-memory")
     quick = {"floats": 400_000, "rows": 5000, "exchanges": 3, "table_steps": 20, "repeats": 1, "workers": [2]}
     args = parser.parse(argv, **quick, steps=2, tensors=100, epochs=2, table_mb=40, copy_mb=20)

@@ -49,7 +49,7 @@ def _train(workload: Workload, contender: Contender, link: Link) -> None:
     phases.begin(None)
 
 
-def _watch(report: Report, labels: dict[str, str], workload: Workload, contender: Contender) -> dict[str, float]:
+def watch(report: Report, labels: dict[str, str], workload: Workload, contender: Contender) -> dict[str, float]:
     """The peak of each phase in MB, above this process's own."""
     idle, peaks = memory(), {}
     with Workers(partial(_train, replace(workload, epochs=2), contender), contender.workers) as workers:
@@ -68,7 +68,7 @@ def aliased_table(report: Report, args: argparse.Namespace) -> None:
     for name, rows in (("tiny", 1000), ("large", args.table_mb * 10**6 // (4 * DIMENSIONS))):
         workload = synthetic.random_links(rows, workers * _STEPS)
         labels = {"suite": "table-memory", "table": name}
-        peaks[name] = _watch(report, labels, workload, hogwild(workers, local_copy=False))
+        peaks[name] = watch(report, labels, workload, hogwild(workers, local_copy=False))
     tiny, large = peaks.values()
     table(
         f"Peak PSS in MB of {workers} workers with an aliased table",
@@ -87,7 +87,7 @@ def local_copy(report: Report, args: argparse.Namespace) -> None:
     workload = synthetic.matrices(tensors, args.copy_mb * 10**6 // (4 * tensors * columns), columns, workers * _STEPS)
     workload = replace(workload, optimizer="momentum")  # Without momentum, a local copy needs one array less.
     aliased, copies = (
-        _watch(report, {"suite": "copy-memory", "mode": mode}, workload, hogwild(workers, local_copy=copy))
+        watch(report, {"suite": "copy-memory", "mode": mode}, workload, hogwild(workers, local_copy=copy))
         for mode, copy in (("aliased", False), ("local copies", True))
     )
     rows = []

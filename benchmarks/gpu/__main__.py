@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import checks, speed
+from benchmarks.gpu import checks, large, speed
 from benchmarks.gpu.machine import Machine, Row
 from benchmarks.gpu.models import MODELS
 from benchmarks.processes import RunError, Workers
@@ -63,6 +63,8 @@ def _check(session: _Session, folder: Path) -> None:
     sharing = partial(checks.on_one_card, accuracies, folder / "one")
     if results := session.run("Two workers on one card", sharing, 2, timed=False):
         session.add(*checks.agreed(results))
+    if results := session.run("Large models", large.check, 2, timed=False):
+        session.add(*checks.agreed(results))
     if (cards := session.machine.cards) == 1:
         session.add(Row("No context on another card", "not checked: one card"))
     elif results := session.run("All cards", partial(checks.on_all_cards, folder / "all"), cards, timed=False):
@@ -71,6 +73,8 @@ def _check(session: _Session, folder: Path) -> None:
 
 def _time(session: _Session) -> None:
     if results := session.run("Bus and steps", speed.on_one_card, 1, timed=True):
+        session.add(*results[0])
+    if results := session.run("Adapters and host tables", large.time_both, 1, timed=True):
         session.add(*results[0])
     if (cards := session.machine.cards) == 1:
         session.add(Row("Samples a second beside DDP", "not measured: one card"))

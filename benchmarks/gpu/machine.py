@@ -1,6 +1,9 @@
 """What the checks and the timings have in common."""
 
+import gc
+import time
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lightning as L
@@ -31,6 +34,25 @@ class Machine(NamedTuple):
     def synchronize(self) -> None:
         if self.has_gpu:
             torch.cuda.synchronize()
+
+    def seconds(self, work: Callable[[], object], times: int) -> float:
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(times):
+            work()
+        self.synchronize()
+        return (time.perf_counter() - start) / times
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        if self.has_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self.seconds(work, 3)
+        return torch.cuda.max_memory_allocated() if self.has_gpu else 0
+
+    def free_memory(self) -> None:
+        gc.collect()
+        if self.has_gpu:
+            torch.cuda.empty_cache()
 
     def trainer(self, precision: str = "32-true", **settings: Any) -> L.Trainer:
         """A quiet Trainer on one device, unless told otherwise."""

@@ -1,8 +1,7 @@
 """Timings in mixed precision. Each public function but the last runs in every worker of a group."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
@@ -37,7 +36,7 @@ def on_one_card(machine: Machine, link: Link) -> list[Row]:
     rows = [_bus(machine)]
     for name, build in MODELS.items():
         rows += _steps(machine, name, build(machine).to(machine.first_device))
-        _free_memory(machine)
+        machine.free_memory()
     return rows
 
 
@@ -67,20 +66,11 @@ def compare(model: str, ours: Sequence[Speeds], ddp: Sequence[Speeds] | None) ->
     return Row(f"{model}, samples a second on {len(ours)} cards", result)
 
 
-def _seconds(machine: Machine, work: Callable[[], object], times: int) -> float:
-    machine.synchronize()
-    start = time.perf_counter()
-    for _ in range(times):
-        work()
-    machine.synchronize()
-    return (time.perf_counter() - start) / times
-
-
 def _bus(machine: Machine) -> Row:
     host = torch.zeros(1 << (20 if machine.toy else 28), dtype=torch.uint8, pin_memory=machine.has_gpu)
     device = host.to(machine.first_device, copy=True)
-    there = _seconds(machine, lambda: device.copy_(host, non_blocking=True), 5)
-    back = _seconds(machine, lambda: host.copy_(device, non_blocking=True), 5)
+    there = machine.seconds(lambda: device.copy_(host, non_blocking=True), 5)
+    back = machine.seconds(lambda: host.copy_(device, non_blocking=True), 5)
     return Row("Bus", f"{len(host) / there / 1e9:.1f} GB/s to the card, {len(host) / back / 1e9:.1f} GB/s back")
 
 
@@ -104,10 +94,10 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
         scaler.step(optimizer)
         scaler.update()
 
-    _seconds(machine, step, _WARM_UP)
-    slow = _seconds(machine, step, 1) > 0.4
+    machine.seconds(step, _WARM_UP)
+    slow = machine.seconds(step, 1) > 0.4
     turns, steps = (1, 2) if machine.toy else (1, 5) if slow else (3, 10)
-    plain_peak = _peak_memory(machine, step)
+    plain_peak = machine.peak_memory(step)
     for overlap in (True, False):
         session = Session(Options(sync_every=1, local_copy=True, overlap=overlap), device)
         session.share(module)
@@ -117,11 +107,11 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
             step()
             session.step()
 
-        peak, times = _peak_memory(machine, exchanging_step), []
+        peak, times = machine.peak_memory(exchanging_step), []
         for _ in range(turns):  # The two take turns, since a card slows down as it heats up.
             with session.meeting():
-                alone = _seconds(machine, step, steps)
-            times.append((alone, _seconds(machine, exchanging_step, steps)))
+                alone = machine.seconds(step, steps)
+            times.append((alone, machine.seconds(exchanging_step, steps)))
         plain, exchanging = (1000 * median(column) for column in zip(*times, strict=True))
         result = f"{exchanging:.1f} ms, {exchanging / plain - 1:+.1%} on {plain:.1f} ms without the exchange"
         exchanger = session.model.exchanger
@@ -135,19 +125,6 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
             yield Row(f"{name}, peak device memory", f"{peak / 1e9:.2f} GB, {more}")
         session.finish()
         session.close()
-
-
-def _peak_memory(machine: Machine, step: Callable[[], None]) -> int:
-    if machine.has_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    _seconds(machine, step, 3)
-    return torch.cuda.max_memory_allocated() if machine.has_gpu else 0
-
-
-def _free_memory(machine: Machine) -> None:
-    gc.collect()
-    if machine.has_gpu:
-        torch.cuda.empty_cache()
 
 
 class _Clock(L.Callback):
@@ -169,7 +146,7 @@ class _Clock(L.Callback):
 
 
 def _fit(machine: Machine, name: str, strategy: Any) -> float:
-    _free_memory(machine)
+    machine.free_memory()
     module, clock, steps = MODELS[name](machine), _Clock(machine), 2 if machine.toy else 20
     settings = {"strategy": strategy, "devices": machine.cards, "max_epochs": 1, "callbacks": [clock]}
     machine.trainer(_precision(machine), **settings).fit(module, DataLoader(range(machine.cards * (_WARM_UP + steps))))

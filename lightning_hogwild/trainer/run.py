@@ -44,13 +44,14 @@ class Run:
         undo.callback(self.session.close)
         undo.enter_context(on_sigterm(trainer, self.session.report_sigterm))
         undo.enter_context(shortcuts(trainer))
-        undo.enter_context(weights_synced_by(trainer, self.session))
         undo.enter_context(metrics_gathered_by(self._gather_metric_state))
         undo.enter_context(self.samplers.recording(trainer))
         undo.enter_context(overridden_loops(trainer, self.session, self.driver, self.samplers))
         undo.callback(self.driver.close)
         if trainer.state.fn == "fit":
             undo.enter_context(self.driver.checkpoints.intercepting())
+        else:
+            undo.enter_context(weights_synced_by(trainer, self.session))
         if self.session.team.roster:
             undo.enter_context(data_prepared_in(trainer, self.session))
 

@@ -34,7 +34,7 @@ def cannot_share(optimizer: Optimizer, obstacle: str = formulas.UNKNOWN, where: 
 class SharedOptimizerState:
     """``share`` is True for all state, False for none, and None for that of aliased sparse tables."""
 
-    def __init__(self, team: Team, share: bool | None, *, host_tables: bool) -> None:
+    def __init__(self, team: Team, share: bool | None, *, host_tables: bool = False) -> None:
         self._team, self._share, self._host_tables = team, share, host_tables
         self._arena: Arena | None = None
         self._slots: dict[tuple[int, int], Slot] = {}  # By the ids of the optimizer and the parameter.
