@@ -17,6 +17,11 @@ Build = Callable[[float, bool], L.LightningModule]
 """Is given the learning rate, and whether Hogwild will train the module."""
 
 
+class _Quiet(L.Callback):
+    def setup(self, *_: Any, **__: Any) -> None:
+        quieten_lightning()  # A spawned worker starts with the default settings.
+
+
 def parser_for(name: str, description: str | None, learning_rate: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m examples.{name}", description=description, formatter_class=argparse.RawTextHelpFormatter
@@ -40,6 +45,7 @@ def compare(build: Build, loaders: Sequence[DataLoader], args: argparse.Namespac
             accelerator=args.accelerator,
             devices=workers,
             max_epochs=1,
+            callbacks=[_Quiet()],
             logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
@@ -58,8 +64,7 @@ def compare(build: Build, loaders: Sequence[DataLoader], args: argparse.Namespac
     if args.hogwild_only:
         return
     best = min(
-        train("DDP", DDPStrategy(start_method=method, process_group_backend="gloo"), workers, rate * factor)
-        for factor in (1, workers**0.5, workers)
+        train("DDP", DDPStrategy(start_method=method), workers, rate * factor) for factor in (1, workers**0.5, workers)
     )
     train("One device", "auto", 1, rate)
     verdict = "meets" if ours - best <= GOAL else "misses"

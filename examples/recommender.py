@@ -37,8 +37,9 @@ def make_clicks(batches: int) -> tuple[TensorDataset, TensorDataset]:
 
 
 class Table(nn.EmbeddingBag):
-    def __init__(self, rows: int, device: str) -> None:
-        super().__init__(rows, WIDTH, sparse=True, device=device)
+    def __init__(self, rows: int, on_host: bool) -> None:
+        """The other runs get dense gradients, which NCCL needs. Adagrad takes the same steps with either."""
+        super().__init__(rows, WIDTH, sparse=on_host, device="meta" if on_host else "cpu")
 
     def reset_parameters(self) -> None:
         """Hogwild calls this once, to fill a table that was built on the meta device."""
@@ -46,11 +47,11 @@ class Table(nn.EmbeddingBag):
 
 
 class Recommender(L.LightningModule):
-    def __init__(self, learning_rate: float, spare_rows: int, tables_on: str) -> None:
+    def __init__(self, learning_rate: float, spare_rows: int, on_host: bool) -> None:
         super().__init__()
         self.learning_rate = learning_rate
         self.head = nn.Sequential(nn.Linear(WIDTH, 32), nn.ReLU(), nn.Linear(32, 1))
-        self.users, self.items, self.tags = (Table(rows, tables_on) for rows in (USERS + spare_rows, ITEMS, TAGS))
+        self.users, self.items, self.tags = (Table(rows, on_host) for rows in (USERS + spare_rows, ITEMS, TAGS))
 
     def training_step(self, batch: Sequence[Tensor]) -> Tensor:
         users, items, tags, clicks = batch
@@ -71,11 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     train, held_out = make_clicks(args.batches)
     loaders = batched_loader(train, BATCH_SIZE, shuffle=True), batched_loader(held_out, 1000)
-
-    def build(rate: float, under_hogwild: bool) -> Recommender:
-        return Recommender(rate, args.spare_rows, "meta" if under_hogwild else "cpu")
-
-    compare(build, loaders, args, host_tables=True)
+    compare(lambda rate, on_host: Recommender(rate, args.spare_rows, on_host), loaders, args, host_tables=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.regression import INPUTS, Regression, assert_learnt, error_of, samples
 from tests.scripts import on_each_worker
-from tests.support import Tallying, Validating, assert_level, error_of_fit, fit, hogwild, indices, trainer
+from tests.support import Counting, Tallying, Validating, assert_level, error_of_fit, fit, hogwild, indices, trainer
 
 MODES = pytest.mark.parametrize("local_copy", [False, True], ids=["aliased", "local copies"])
 BEFORE_2_6 = L.__version__.startswith("2.5.")
@@ -243,3 +243,16 @@ def test_the_checkpoint_on_an_exception_is_written_without_a_hang(tmp_path):
 def test_the_batch_size_finder_is_refused_as_under_ddp():
     error = error_of_fit(Regression(), callbacks=[callbacks.BatchSizeFinder()])
     assert "not supported with distributed strategies" in error
+
+
+@AVERAGING
+def test_an_average_takes_one_update_for_each_step_of_all_workers_as_under_ddp():
+    class Noting(callbacks.EMAWeightAveraging):
+        def on_train_epoch_start(self, trainer, module):
+            module.notes.append(int(self._average_model.n_averaged))
+
+    ours, ddp = (
+        fit(Counting(16), indices(16), strategy=one, callbacks=[Noting()], devices=4, max_epochs=2)
+        for one in (None, "ddp_fork")
+    )
+    assert ours[0].notes == ddp[0].notes == [0, 4]

@@ -80,9 +80,9 @@ def test_all_workers_get_rank_0s_frozen_values_and_only_those_that_differ_are_se
         meter = Metered()
         model = nn.ParameterList(torch.zeros(size) for size in (4, 100_000, 1_000_000)).to("sim:0")
         model[1].requires_grad_(False).data[7] = 1 + rank
-        model[2].requires_grad_(False)
+        model[2].requires_grad_(False).grad = torch.zeros_like(model[2])  # Left over from earlier training.
         before = meter.over_the_bus
-        with Hogwild(model, torch.optim.SGD(model.parameters(), lr=1)) as run:
+        with Hogwild(model, torch.optim.SGD([model[0]], lr=1)) as run:
             traffic, first = meter.over_the_bus - before, model[1].sum().item()
             with run.meeting():
                 model[2].data[rank] = 5

@@ -135,7 +135,7 @@ class Edits:
         frozen = self._model.frozen
         frozen.look(moment)
         written = frozen.copy_written_on_host()
-        if written or frozen.dormant.unfrozen() or not all(watch.calm for watch in may_wait):
+        if written or frozen.unfrozen_on_devices() or not all(watch.calm for watch in may_wait):
             self._handle_jumps(moment, written)
         self._moments.append(moment)
         self._is_near_meeting = False

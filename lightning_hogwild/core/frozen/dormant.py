@@ -1,7 +1,7 @@
 """Frozen parameters on a device."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 
 import torch
@@ -69,9 +69,10 @@ class DormantParameters:
     def among(self, names: Collection[str]) -> list[str]:
         return [name for name in self._refs if name in names]
 
-    def unfrozen(self) -> set[str]:
-        """A parameter may be unfrozen for the backward pass alone."""
-        return {name for name in self._refs if (one := self._tensors[name]).requires_grad or one.grad is not None}
+    def unfrozen(self, is_stepped: Callable[[Tensor], bool]) -> set[str]:
+        """An optimizer steps any parameter that has a gradient, such as one that was unfrozen for the backward pass."""
+        tensors = ((name, self._tensors[name]) for name in self._refs)
+        return {name for name, one in tensors if one.requires_grad or (one.grad is not None and is_stepped(one))}
 
     def unfrozen_by_others(self) -> set[str]:
         return {name for name in self._refs if self._states[self._index[name]] == _UNFROZEN}

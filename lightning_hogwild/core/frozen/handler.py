@@ -42,6 +42,9 @@ class FrozenParameters:
         for lookout in self.dormant.lookouts:
             lookout.look(moment)
 
+    def unfrozen_on_devices(self) -> set[str]:
+        return self.dormant.unfrozen(self._exchanger.is_stepped)
+
     def copy_written_on_host(self, *, thorough: bool = False) -> set[str]:
         """Copies those that this worker has written or unfrozen, and returns the written."""
         mapped = self._mapped
@@ -63,7 +66,7 @@ class FrozenParameters:
         """
         dormant = self.dormant
         alarms = [int(lookout.calm_until) for lookout in dormant.lookouts if not lookout.is_calm]
-        names = dormant.unfrozen() | (dormant.changed() if alarms or thorough else set())
+        names = self.unfrozen_on_devices() | (dormant.changed() if alarms or thorough else set())
         changed = self._wake(names, published)
         if alarms and not names:
             dormant.watch(self._moment)

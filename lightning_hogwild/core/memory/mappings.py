@@ -74,7 +74,8 @@ class Window:
 
 
 def _written_pages(address: int, count: int) -> Any:
-    kinds = np.fromfile("/proc/self/pagemap", np.uint64, count, offset=8 * (address // mmap.PAGESIZE)) >> np.uint64(61)
+    entries = np.fromfile("/proc/self/pagemap", np.uint64, count, offset=8 * (address // mmap.PAGESIZE))
+    kinds = np.right_shift(entries, np.uint64(61), out=entries).astype(np.uint8)
     return (kinds & _SWAPPED > 0) | (kinds & (_PRESENT | _OF_FILE) == _PRESENT)
 
 
