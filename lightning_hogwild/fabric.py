@@ -91,16 +91,16 @@ class _Hogwild(Workers, FabricHooks):
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
-        with tables.moving_to_device(module, host_tables=self._options.host_tables):
+        with tables.moving_to_device(module, self.root_device, host_tables=self._options.host_tables):
             super().module_to_device(module)
 
     @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         if self._options.host_tables:
-            with tables.moving_to_device(module, host_tables=True):  # Fabric skips the move if it is told to.
-                pass
+            with tables.moving_to_device(module, self.root_device, host_tables=True):
+                pass  # With `move_to_device=False`, Fabric hasn't called `module_to_device`.
             if self.world_size == 1:
-                tables.initialise(tables.give_memory(module))
+                tables.materialise_privately(module)
         if self.world_size > 1:
             settings.check_layers(module)
             loop = self._loop or self._begin()
@@ -112,7 +112,7 @@ class _Hogwild(Workers, FabricHooks):
     def setup_optimizer(self, optimizer: Any) -> Any:
         settings.check_optimizers([optimizer], self.world_size)
         if self._options.host_tables:
-            tables.give_memory_to_state(optimizer)
+            tables.materialise_state(optimizer)
         if self.world_size > 1:
             loop = self._loop or self._begin()
             with self._meeting("`fabric.setup_optimizers`"):

@@ -95,7 +95,7 @@ class Hogwild:
         else:
             self._place()
             if self._options.host_tables:
-                tables.initialise(tables.give_memory(self._model))
+                tables.materialise_privately(self._model)
             warnings.warn(
                 "Hogwild has one worker, so this is plain training. For more, start the script with `torchrun "
                 "--nproc-per-node 4`. In workers that you spawn, call `torch.distributed.init_process_group` first.",
@@ -129,12 +129,12 @@ class Hogwild:
 
     def _place(self) -> None:
         model, host_tables = self._model, self._options.host_tables
-        with tables.moving_to_device(model, host_tables=host_tables):
+        with tables.moving_to_device(model, self._device, host_tables=host_tables):
             if self._device is not None:
                 model.to(self._device)
         for optimizer in self._optimizers if host_tables or self._device is not None else ():
             tables.move_state_to_parameters(optimizer)
-            tables.give_memory_to_state(optimizer)
+            tables.materialise_state(optimizer)
         if host_tables:
             settings.warn_of_no_tables(model)
 

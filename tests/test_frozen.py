@@ -13,10 +13,11 @@ from torch import nn
 
 from lightning_hogwild import Hogwild
 from lightning_hogwild.core.frozen.checksums import Checksums, digest
+from lightning_hogwild.core.frozen.first_change import Change, join, may_be_lost
 from lightning_hogwild.core.memory.arena import TensorSpec
 from tests import simulated_device
 from tests.editing import Editing, train
-from tests.processes import run_ranks
+from tests.processes import FORK, run_ranks
 from tests.simulated_streams import Metered, Streams
 from tests.support import Counting, assert_level, error_of_fit, fit, hogwild, indices
 from tests.test_devices import devices, on_device
@@ -158,6 +159,64 @@ def test_first_changes_that_cannot_be_told_apart_get_a_warning_whose_remedy_work
     else:
         (warning,) = first.warnings + second.warnings
         assert "'base'" in warning and "local_copy=True" in warning
+
+
+@pytest.mark.oldest
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.sampled_from([(10_000,), (1000, 32), (1000, 7), (300, 100), (40, 40)]),
+    st.sampled_from(["halves", "alternate rows", "scattered"]),
+    st.sampled_from([1e-3, 5]),
+    st.integers(0, 9),
+)
+def test_first_changes_of_different_elements_are_joined_exactly_or_known_to_be_at_risk(shape, way, size, seed):
+    first = torch.randn(shape, generator=(generator := torch.Generator().manual_seed(seed)))
+    rows = torch.arange(shape[0]).view(-1, *[1] * (len(shape) - 1)).expand(shape)
+    owners = {"halves": 2 * rows // shape[0], "alternate rows": rows % 2}.get(way)
+    owners = torch.randint(2 + 4 * seed, shape, generator=generator) if owners is None else owners
+    checksums = Checksums(first, TensorSpec.of(first), 1000)
+    values = [first + size * (owners == rank) for rank in (0, 1)]
+    changes = [Change(one, checksums.changed_elements(one), checksums.changed_samples(one)) for one in values]
+    is_right = join(*changes) == first + size * (owners < 2)
+    assert is_right.all() or may_be_lost(*changes)
+    if way == "halves" or (shape in [(1000, 32), (300, 100)] and way == "alternate rows"):
+        assert is_right.float().mean() > 0.9
+
+
+@pytest.mark.simulated
+def test_an_edit_counts_once_though_a_late_worker_unfreezes_the_parameter_before_it():
+    class Late(Based):
+        def before_batch(self):
+            if (self.rank, self.step) == (0, 10):
+                ahead.set()
+            if (self.rank, self.step) == (1, 1):
+                assert ahead.wait(30)
+                self.base.requires_grad_()
+            if self.step == 4:
+                self.base.data.add_(2)
+
+    ahead = FORK.Event()
+    assert (on_simulated(Late(), 14)[0].weights["base"] == 3).all()
+
+
+@devices("cpu with overlap", "late")
+@pytest.mark.parametrize("ranks", [(0, 1), (1,)], ids=str)
+def test_a_frozen_parameter_may_be_cast_inside_a_step(kind, ranks):
+    class Casting(Based):
+        def before_batch(self):
+            if self.rank in ranks:
+                self.base.data = self.base.data.bfloat16()
+            if self.step == 0:
+                self.other.data.add_(1)
+
+    def run(settings, options):
+        module = Casting()
+        module.other = nn.Parameter(torch.zeros(8), requires_grad=False)
+        return train(module, "trainer", 4, epochs=2, settings=settings, **options)
+
+    for result in on_device(kind, run):
+        assert [result.weights[name].unique().tolist() for name in ("base", "other", "weight")] == [[1], [1], [8]]
+        assert result.warnings == []
 
 
 @devices("late", "cuda")

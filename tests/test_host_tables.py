@@ -177,7 +177,7 @@ def test_a_lookup_gives_the_stock_layers_rows_and_gradient(kind, name):
         stock = build()
         for place in ("cpu", device):
             model = nn.ModuleList([copy.deepcopy(stock), nn.Linear(1, 1)])
-            with tables.moving_to_device(model, host_tables=True):
+            with tables.moving_to_device(model, None, host_tables=True):
                 model.to(device)
             reference = copy.deepcopy(stock)
             expected, found = reference(*arguments), model[0](*(one.to(place) for one in arguments))
@@ -337,17 +337,16 @@ def test_a_gradient_scaler_unscales_the_rows(kind):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
-def test_a_gradient_scaler_waits_for_the_device_before_it_uses_its_scale_on_the_host(optimizer, monkeypatch):
+@pytest.mark.parametrize(
+    ("optimizer", "dense"), [("SGD", True), ("SGD", False), ("Adagrad", False), ("SparseAdam", False)]
+)
+def test_a_gradient_scaler_waits_for_the_device_before_it_uses_its_scale_on_the_host(optimizer, dense, monkeypatch):
     waits, table, scaler = [], Zeros(4, 1, sparse=True), torch.amp.GradScaler("cpu")
     stepper = getattr(torch.optim, optimizer)(table.parameters(), lr=1)
-    monkeypatch.setattr(
-        torch.accelerator, "synchronize", lambda: waits.append(table.weight.grad.to_dense().sum().item())
-    )
-    with torch.autocast("cpu", torch.float16):
-        unscaling.await_scale(table.weight, torch.device("cpu"))
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda _: waits.append(table.weight.grad.to_dense().sum().item()))
+    unscaling.make_unscaling_wait(table.weight, torch.device("cpu"))
     for _ in range(2):
-        scaler.scale((-table(torch.tensor([1]))).sum()).backward()
+        scaler.scale((-table(torch.tensor([1]))).sum() + (table.weight.square().sum() if dense else 0)).backward()
     scaler.step(stepper)
     assert waits == [-2 * scaler.get_scale()]
     assert table.weight[1].item() == pytest.approx(2 if optimizer == "SGD" else 1)
@@ -380,10 +379,60 @@ def test_a_table_that_an_output_layer_uses_is_refused():
 
 
 @pytest.mark.oldest
-def test_values_that_were_given_to_a_table_on_the_meta_device_are_not_silently_lost():
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_values_that_were_given_to_a_table_on_the_meta_device_are_not_silently_lost(method):
     module = Recommending(device="meta")
     nn.init.uniform_(module.table.weight)
-    assert "reset_parameters" in error_of_fit(module, indices(2), strategy=on_host())
+    assert "reset_parameters" in error_of_fit(module, indices(2), strategy=on_host(start_method=method))
+
+
+@pytest.mark.parametrize("optimizer", ["Adagrad", "SparseAdam"])
+def test_state_that_was_loaded_for_a_table_on_the_meta_device_is_not_silently_lost(optimizer):
+    trained, table = Zeros(4, 1, sparse=True), Zeros(4, 1, sparse=True, device="meta")
+    first, second = (getattr(torch.optim, optimizer)(one.parameters()) for one in (trained, table))
+    trained(torch.tensor([0, 1])).square().sum().backward()
+    first.step()
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="once the model is shared"), Hogwild(table, second, host_tables=True):
+        pass
+
+
+def test_meta_tables_that_are_set_up_one_by_one_get_different_values():
+    first, second = (nn.Embedding(8, 8, sparse=True, device="meta") for _ in range(2))
+    tables.materialise_privately(first)
+    tables.materialise_privately(second)
+    assert not (first.weight == second.weight).any()
+
+
+@pytest.mark.simulated
+def test_a_module_that_is_only_a_table_gives_its_rows_to_the_device():
+    def run(settings):
+        table = Zeros(4, 1, sparse=True)
+        with pytest.warns(match="one worker"), Hogwild(table, host_tables=True, device="sim:1"):
+            return str(table(torch.tensor([0])).device)
+
+    assert simulated(run) == "sim:1"
+
+
+def test_a_table_that_is_unfrozen_inside_a_step_is_an_alias_after_the_next_meeting_point():
+    class Thawing(Recommending):
+        def before_step(self, batch, batch_idx):
+            self.table.requires_grad_()
+            self.notes.append(bool(self.trainer.strategy._session.model.aliased_names))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    module = Thawing(4)
+    module.table.requires_grad_(False)
+    for outcome in fit(module, indices(4), strategy=on_host(), max_epochs=2):
+        assert (outcome.notes, outcome.counts) == ([False, False, True, True], [2] * 4)
+
+
+def test_a_row_that_is_infinite_from_the_start_is_no_error():
+    module = Recommending()
+    module.table.weight.data[3] = -torch.inf
+    assert fit(module, indices(8), strategy=on_host(), max_epochs=2)[0].counts[2:4] == [after(2), -torch.inf]
 
 
 def test_a_meta_table_is_filled_once_and_the_workers_random_streams_stay_equal():

@@ -92,6 +92,20 @@ def test_a_worker_that_is_too_late_to_wait_for_undoes_its_own_jump(kind):
     assert "'edited'" in second.warnings[0]
 
 
+@devices("inline", "cuda")
+@pytest.mark.parametrize("tensor", ["trained", "frozen"])
+def test_a_worker_on_a_device_that_is_too_late_undoes_its_own_jump(kind, tensor):
+    class Uneven(Shifted):
+        def after_batch(self):
+            if (self.rank, self.step) == (0, 45):
+                ahead.set()
+            assert self.rank == 0 or ahead.wait(60)
+
+    ahead, module = FORK.Event(), Uneven(tensor)
+    results = on_device(kind, lambda settings, options: train(module, "trainer", 47, settings=settings, **options))
+    assert_counted_once(module, results, 47)
+
+
 def test_a_jump_counts_once_across_a_pause_for_a_checkpoint(tmp_path):
     class Pausing(Shifted):
         def after_batch(self):

@@ -83,7 +83,7 @@ def _host_table(machine: Machine) -> Iterator[Row]:
     for rows in (most // 10, most):
         machine.free_memory()
         model = nn.Sequential(nn.EmbeddingBag(rows, 64, sparse=True, device="meta"), nn.Linear(64, 1))
-        with tables.moving_to_device(model, host_tables=True):
+        with tables.moving_to_device(model, device, host_tables=True):
             model.to(device)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         step = partial(_step, partial(_look_up, model, rows), optimizer)

@@ -14,12 +14,12 @@ from lightning_hogwild.core.copies.exchanger import Exchanger
 from lightning_hogwild.core.copies.inventory import TensorRef, find_opaque, find_tensors, fingerprint
 from lightning_hogwild.core.copies.layout import arena_order
 from lightning_hogwild.core.copies.non_finite import NonFiniteCheck
-from lightning_hogwild.core.copies.subclasses import is_opaque
 from lightning_hogwild.core.frozen.dormant import may_be_dormant
 from lightning_hogwild.core.frozen.handler import FrozenParameters
 from lightning_hogwild.core.frozen.opaque import OpaqueTensors
 from lightning_hogwild.core.memory.arena import LARGE, Arena, TensorSpec
 from lightning_hogwild.core.options import Options
+from lightning_hogwild.core.rank_zero import adopt_layout, sync_unsaved_buffers
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.team import Team
 
@@ -82,7 +82,7 @@ class SharedModel:
         self.arena.make_private()
         self._tied_to = []  # Makes `start` tie the tensors again, and check for lazy parameters.
         if with_unsaved_buffers:
-            self._broadcast_unsaved_buffers()
+            sync_unsaved_buffers(self.module, self.refs, self._team)
 
     def write_on_rank_zero(self, function: Callable[[], None]) -> None:
         """Lets the function write the aliases in the shared model itself, to copy no page. All workers call it."""
@@ -136,8 +136,13 @@ class SharedModel:
     def end_training(self) -> None:
         """Brings the last changes to the shared model. All workers call it, once all have flushed."""
         self.exchanger.flush_kept()
-        self.exchanger.added = set().union(*self._team.gather(self.exchanger.added))
-        self.frozen.end_training()
+        woken = (self.refs[name] for name in self.frozen.woken_on_host)
+        # A host table that was unfrozen has needed its local copy only until now.
+        thawed = {ref.name for ref in woken if self._is_host_table(ref) and ref.tensor.requires_grad}
+        self.frozen.woken_on_host.clear()
+        reports = self._team.gather((self.exchanger.added - thawed, self.frozen.cast_names))
+        self.exchanger.added, cast = (set().union(*names) for names in zip(*reports, strict=True))
+        self.frozen.end_training(cast)
         if self.exchanger.added & (self.refs.keys() - self._copied.keys()):
             self._tied_to = []  # All workers go on with local copies of them, so that a table can be exchanged by rows.
 
@@ -209,7 +214,7 @@ class SharedModel:
         reports = team.wait_and_gather(own).values()
         dormant = set.intersection(*(report.may_be_dormant for report in reports))
         if any(report.needs_new_arena for report in reports) or dormant != self.arena.dormant:
-            refs = self._adopt_rank_zero_layout(find_tensors(self.module))
+            refs = adopt_layout(self.module, self.device, team)
             arena = self._new_arena(refs, dormant)
         else:
             arena = self.arena
@@ -229,10 +234,10 @@ class SharedModel:
             self._map(refs, arena)
         self.exchanger.tie(self._copied, self._owners, self._distrusted)
         self.exchanger.pull()
-        self.frozen.dormant.take_rank_zeros(self.refs)
+        self.frozen.dormant.sync_with_rank_zero(self.refs)
         self._has_opaque = any(report.has_opaque for report in reports)
         if self._has_opaque:
-            self._opaque.take_rank_zeros()
+            self._opaque.sync_with_rank_zero()
         if refs is not None:
             self._tied_to = fingerprint(self.module)
 
@@ -283,40 +288,6 @@ class SharedModel:
         needs_copy = ref.name in self.exchanger.added or (id(tensor) in distrusted and tensor.nbytes < LARGE)
         return ref.sparse and tensor.requires_grad and tensor.is_cpu and not needs_copy
 
-    def _broadcast_unsaved_buffers(self) -> None:
-        """Non-persistent buffers aren't shared. As under DDP they start as rank 0's, since some are random."""
-        skipped = {*self.refs, *getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())}
-        buffers = {
-            name: buffer.detach()
-            for name, buffer in self.module.named_buffers()
-            if not (name in skipped or nn.parameter.is_lazy(buffer) or is_opaque(buffer))
-            and buffer.layout == torch.strided
-        }
-        for name in self._team.gather(list(buffers))[0]:
-            first = self._team.gather(buffers[name].to("cpu", copy=True) if self._team.rank == 0 else None)[0]
-            mine = buffers.get(name)
-            if first is not None and mine is not None and _fits_but_differs(mine, first):
-                mine.copy_(first)
-
-    def _adopt_rank_zero_layout(self, refs: dict[str, TensorRef]) -> dict[str, TensorRef]:
-        """Resizes buffers to rank 0's, and refuses parameters that differ."""
-        own = {name: (TensorSpec.of(ref.tensor), ref.is_parameter) for name, ref in refs.items()}
-        layouts = self._team.gather_by_rank(own)
-        for rank, layout in layouts.items():
-            for name in sorted(layout.keys() | layouts[0].keys()):
-                here, there = layout.get(name), layouts[0].get(name)
-                if here != there and any(entry[1] for entry in (here, there) if entry):
-                    raise ValueError(
-                        f"The parameter '{name}' differs between workers: {there and there[0]} on rank 0, "
-                        f"{here and here[0]} on rank {rank}. Build the same model in every worker."
-                    )
-        for name, (spec, _) in layouts[0].items():
-            if name not in refs or not spec.fits(refs[name].tensor):
-                path, _, key = name.rpartition(".")
-                self.module.get_submodule(path).register_buffer(key, spec.empty(self.device))
-        refs = find_tensors(self.module)
-        return {name: refs[name] for name in layouts[0]}
-
 
 def _owners_in(optimizers: Sequence[Optimizer]) -> dict[int, Optimizer]:
     return {id(p): optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
@@ -324,7 +295,3 @@ def _owners_in(optimizers: Sequence[Optimizer]) -> dict[int, Optimizer]:
 
 def _specs_of(refs: dict[str, TensorRef]) -> dict[str, TensorSpec]:
     return {name: TensorSpec.of(ref.tensor) for name, ref in refs.items()}
-
-
-def _fits_but_differs(tensor: Tensor, values: Tensor) -> bool:
-    return TensorSpec.of(values).fits(tensor) and not tensor.cpu().equal(values)

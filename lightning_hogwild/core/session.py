@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_hogwild.core.frozen.levelling import level_module
 from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
 from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.nodes.link import Link
@@ -20,6 +18,7 @@ from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrit
 from lightning_hogwild.core.optim.guards import refusing_ddp
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
+from lightning_hogwild.core.rank_zero import sync_module
 from lightning_hogwild.core.stepping import Stepper
 from lightning_hogwild.core.workers.deaths import Deaths
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
@@ -28,7 +27,7 @@ from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.supervisor import Supervisor
 from lightning_hogwild.core.workers.team import Team
 from lightning_hogwild.core.workers.threads import divided_threads
-from lightning_hogwild.tables import give_memory, initialise
+from lightning_hogwild.tables import materialise
 
 
 class Session:
@@ -116,21 +115,21 @@ class Session:
         assert self._model is not None, "No module is shared."
         return self._model
 
-    def level(self, module: nn.Module) -> None:
+    def sync_with_rank_zero(self, module: nn.Module) -> None:
         """Gives every worker's module rank 0's values, and shares nothing."""
-        level_module(module, self.team)
+        sync_module(module, self.team)
 
     def share(self, module: nn.Module) -> None:
         """Makes the shared model from rank 0's module, and gives all workers its values. Call it again if it grows."""
-        blank = give_memory(module) if self._options.host_tables else []
+        initialise = materialise(module) if self._options.host_tables else None
         if self._model is None:
             self._model = SharedModel(module, self.team, self._options, self._device, self._link.broadcast)
             self._stepper = Stepper(self._model, self.team, self._foreign, self._optimizer_state)
             self._while_shared.enter_context(refusing_ddp(module))
         else:
             self._model.broadcast(with_unsaved_buffers=True)
-        if self._options.host_tables and any(self.team.gather(bool(blank))):
-            self._model.write_on_rank_zero(partial(initialise, blank))
+        if self._options.host_tables and any(self.team.gather(initialise is not None)):
+            self._model.write_on_rank_zero(initialise or (lambda: None))
 
     def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True, position: int | None = 0) -> None:
         """Ends a meeting point. Without ``own_rng``, the random streams stay the common ones for now.

@@ -9,14 +9,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_hogwild.tables.unscaling import await_scale
+from lightning_hogwild.tables.unscaling import make_unscaling_wait
 
 
 class HostForward:
     """Stands in for a table layer's ``forward``, which still runs, so that a subclass may have its own."""
 
     def __init__(self, layer: nn.Module, neighbour: Tensor | None) -> None:
-        """Indices on the host give rows on the device of the ``neighbour``, a parameter that moves with the model."""
+        """Replaces the layer's ``forward``.
+
+        Rows go to the device of their indices, or if that is the CPU, to that of the ``neighbour``: another of the
+        model's parameters, which follows any later move.
+        """
         self._layer, self._neighbour, self._stock = layer, neighbour, layer.forward
         self._had_own = "forward" in vars(layer)
         layer.forward = self
@@ -51,7 +55,7 @@ class _Lookups(TorchFunctionMode):
         on_host = {name: options.pop(name) for name in ("max_norm", "norm_type", "scale_grad_by_freq", "sparse")}
         rows = functional.embedding(used, table, padding, **on_host).to(device)
         if table.requires_grad and table.is_leaf:
-            await_scale(table, device)
+            make_unscaling_wait(table, device)
         positions = positions.int().to(device)
         if func is functional.embedding:
             return functional.embedding(positions, rows)

@@ -17,19 +17,19 @@ def sparse_tables(module: nn.Module) -> dict[str, Table]:
 
 
 @contextmanager
-def moving_to_device(module: nn.Module, *, host_tables: bool) -> Iterator[None]:
+def moving_to_device(module: nn.Module, device: torch.device | None, *, host_tables: bool) -> Iterator[None]:
     """A context for ``module.to(device)``."""
     if not host_tables:
-        with naming_host_tables(module):
+        with explaining_lack_of_memory(module):
             yield
         return
     tables = sparse_tables(module)
-    _require_own_weights(module, tables)
+    _refuse_tied_or_parametrized(module, tables)
     for weight in (layer.weight for layer in tables.values() if not layer.weight.is_meta):
         weight.data = weight.data.cpu()
     with left_in_place(module):
         yield
-        neighbour = next(module.parameters(), None)
+        neighbour = next(module.parameters(), None if device is None else torch.empty(0, device=device))
     for layer in tables.values():
         if not isinstance(layer.forward, HostForward):
             HostForward(layer, neighbour)
@@ -38,7 +38,7 @@ def moving_to_device(module: nn.Module, *, host_tables: bool) -> Iterator[None]:
 @contextmanager
 def left_in_place(module: nn.Module) -> Iterator[None]:
     """Hides the tables from ``module.to``."""
-    weights = {layer: layer.weight for layer in sparse_tables(module).values() if _has_own_weight(layer)}
+    weights = {layer: layer.weight for layer in sparse_tables(module).values() if _weight_is_parameter(layer)}
     for layer in weights:
         layer.register_parameter("weight", None)
     try:
@@ -76,7 +76,7 @@ def move_state_to_parameters(optimizer: Any) -> None:
 
 
 @contextmanager
-def naming_host_tables(module: nn.Module) -> Iterator[None]:
+def explaining_lack_of_memory(module: nn.Module) -> Iterator[None]:
     """Adds the remedy to a device's lack of memory, if most of the module is tables."""
     try:
         yield
@@ -92,13 +92,13 @@ def naming_host_tables(module: nn.Module) -> Iterator[None]:
         ) from error
 
 
-def _has_own_weight(layer: Table) -> bool:
+def _weight_is_parameter(layer: Table) -> bool:
     return "weight" in dict(layer.named_parameters(recurse=False))
 
 
-def _require_own_weights(module: nn.Module, tables: dict[str, Table]) -> None:
+def _refuse_tied_or_parametrized(module: nn.Module, tables: dict[str, Table]) -> None:
     for name, layer in tables.items():
-        if not _has_own_weight(layer):
+        if not _weight_is_parameter(layer):
             raise ValueError(
                 f"`host_tables=True` can't keep '{name}' on the host, because its weight is computed from other "
                 "tensors. Remove the parametrization, or build the layer with `sparse=False` to put it on the device."

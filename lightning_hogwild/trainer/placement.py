@@ -31,17 +31,17 @@ class Placement(DDPStrategy):
     @override
     def model_to_device(self) -> None:
         module, host_tables = self._module, self._options.host_tables
-        with tables.moving_to_device(module, host_tables=host_tables):
+        with tables.moving_to_device(module, self.root_device, host_tables=host_tables):
             super().model_to_device()
         if host_tables:
             settings.warn_of_no_tables(module)
             if self.world_size == 1 or module.trainer.state.fn != "fit":  # Otherwise they are filled when shared.
-                tables.initialise(tables.give_memory(module))
+                tables.materialise_privately(module)
 
     @override
     def setup_optimizers(self, trainer: Any) -> None:
         module = self._module
-        with tables.UntouchedState(module) if self._options.host_tables else tables.naming_host_tables(module):
+        with tables.LazyZeroState(module) if self._options.host_tables else tables.explaining_lack_of_memory(module):
             super().setup_optimizers(trainer)
 
     @override

@@ -142,6 +142,8 @@ class HogwildMixin(Workers, Communication, Placement):
     def _launch(self, stock: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs in place of the launcher's ``launch``, which it is given as ``stock``."""
         require_private_names(kwargs["trainer"])
+        if self._options.host_tables:  # Spawning would reset the version counters that this reads.
+            tables.require_no_lost_values(self._module)
         in_children = self._method != "popen"
         pickled = self.lightning_module if self._method in ("spawn", "forkserver") else None
         outlives = in_children and (self._options.min_workers or self.world_size) < self.world_size

@@ -77,13 +77,17 @@ def raise_moved(ref: TensorRef, tied: Tensor) -> NoReturn:
     )
 
 
+def ignored_names(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, TensorRef]:
     """Every parameter and persistent buffer once, by its first name.
 
     Left out are those that DDP is told to ignore, lazy ones without a shape, empty parameters, sparse buffers, and
     those of :func:`find_opaque`.
     """
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = ignored_names(module)
     refs: dict[int, TensorRef] = {}
     layer: Any
     for prefix, layer in module.named_modules():
@@ -113,14 +117,14 @@ def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, T
 
 def find_opaque(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that can't be merged, such as quantised weights."""
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = ignored_names(module)
     tensors = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor for name, tensor in tensors if name not in ignored and is_opaque(tensor)}
 
 
 def fingerprint(module: nn.Module) -> list[object]:
     """All that :func:`find_tensors` and the ties depend on. It is much quicker to compare than they are to make."""
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = ignored_names(module)
     found: list[object] = [ignored]
     for name, layer in module.named_modules():
         found.append((name, isinstance(layer, _TABLES) and layer.sparse))

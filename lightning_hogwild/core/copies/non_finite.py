@@ -39,6 +39,8 @@ class NonFiniteCheck:
             if team.rank < scanners
             else []
         )
+        self._by_rows = by_rows
+        self._uncounted = sorted(by_rows) if team.rank == 0 else []  # These are scanned only once.
         self._parameters = {ref.name: ref.tensor for ref in refs}
         self._infinities: dict[str, int] = {}
         extents = defaultdict(list)
@@ -62,14 +64,17 @@ class NonFiniteCheck:
 
     def count_infinities(self) -> None:
         """All workers call it before they train."""
-        own = {name: int(self._shared[name].isinf().sum()) for name in self._suspects(self._own_part)}
-        self._infinities = {name: count for part in self._team.gather(own) for name, count in part.items()}
+        names, self._uncounted = self._own_part + self._uncounted, []
+        own = {name: int(self._shared[name].isinf().sum()) for name in self._suspects(names)}
+        self._infinities = {name: count for name, count in self._infinities.items() if name in self._by_rows}
+        self._infinities |= {name: count for part in self._team.gather(own) for name, count in part.items()}
 
     def after_step(self) -> None:
         while self._updated:
             name, rows = self._updated.popitem()
             updated = self._shared[name].index_select(0, rows)
-            if not cmath.isfinite(updated.sum().item()) and not updated.isfinite().all():
+            is_fine = (lambda rows: ~rows.isnan()) if name in self._infinities else torch.isfinite
+            if not cmath.isfinite(updated.sum().item()) and not is_fine(updated).all():
                 self._blame_own_step(name, "NaN or infinite")
         values = [flat.index_select(0, index) for flat, index in self._samples]
         values += [_values(table.grad) for table in self._sparse if table.grad is not None]

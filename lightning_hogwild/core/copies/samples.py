@@ -23,7 +23,7 @@ class Samples:
     def __init__(self, refs: Sequence[TensorRef], arena: Arena) -> None:
         self._refs, self._specs = refs, [arena.specs[ref.name] for ref in refs]
         self._device = refs[0].tensor.device if refs else torch.device("cpu")
-        self._strides = list(map(_stride, self._specs))
+        self._strides = list(map(sampling_stride, self._specs))
         # `torch.cat` is quick only for tensors of one type, so the samples are in the order of their width.
         self._order = sorted(range(len(refs)), key=lambda index: _width(self._specs[index]))
         self.sizes = [-(-_length(spec) // stride) for spec, stride in zip(self._specs, self._strides, strict=True)]
@@ -95,8 +95,8 @@ def _length(spec: TensorSpec) -> int:
     return spec.numel * (1 + spec.dtype.is_complex)
 
 
-def _stride(spec: TensorSpec) -> int:
-    """One that shares no factor with the shape, so that the samples don't all lie in a few columns."""
+def sampling_stride(spec: TensorSpec) -> int:
+    """A stride that shares no factor with the shape, so that the samples don't all lie in a few columns."""
     length = _length(spec)
     stride = -(-length // MOST_SAMPLES)
     while math.gcd(stride, length) > 1:

@@ -63,8 +63,9 @@ class SteppedCopy(LocalCopy):
         for rows, blocks in edits:
             change[rows].sub_(blocks, alpha=sign)
         length = rule.lengths(self._without_infinity(change, values))
-        if steps.own:
-            self._lengths = length
+        if steps.own:  # A jump's length is no step's.
+            last = 0 if self._lengths is None else self._lengths
+            self._lengths = length if calm is None else torch.where(calm > 0, length, last)
         if self._weight is None:
             if self._is_survey:
                 self._longest = rule.longest_steps(values)

@@ -33,7 +33,13 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     else:
         inner = [held for held in _held_by(tensor, _DEEPEST) if held is not tensor]
-    return [tensor.data][is_wrapper(tensor) :] + [part for one in inner for part in plain_parts(one)]
+    own = [] if is_wrapper(tensor) else [tensor.data]
+    return own + [part for one in inner for part in plain_parts(one)]
+
+
+def has_lent_its_scales(tensor: Tensor) -> bool:
+    """In its first forward pass, an 8-bit layer of bitsandbytes takes them from the weight."""
+    return getattr(tensor, "SCB", False) is None and not tensor.is_floating_point()
 
 
 def _held_by(owner: object, depth: int) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.edits.followers import find_followers
-from lightning_hogwild.core.edits.jump import LONGEST_HOLD, Jump
+from lightning_hogwild.core.edits.jump import LONGEST_HOLD, Jump, outline
 from lightning_hogwild.core.edits.ledger import Ledger
 from lightning_hogwild.core.edits.notices import Notices
 from lightning_hogwild.core.edits.tracked import Tracked
@@ -134,7 +134,7 @@ class Edits:
         may_wait = [w for w in self._watches if w.judge(moment) and (w.is_on_host or self._exchanger.has_tables)]
         frozen = self._model.frozen
         frozen.look(moment)
-        written = frozen.copy_written_on_host()
+        written = frozen.wake_written_on_host()
         if written or frozen.unfrozen_on_devices() or not all(watch.calm for watch in may_wait):
             self._handle_jumps(moment, written)
         self._moments.append(moment)
@@ -179,9 +179,10 @@ class Edits:
         self._constrained = self._constrained_now()
         self.to_keep |= names | self._constrained
         frozen = self._model.frozen
-        written = frozen.copy_written_on_host()
-        frozen.copy_what_others_changed(self._ledger.written_after(0))
-        self._handle_jumps(moment, written | frozen.copy_written_on_host(thorough=True), thorough=True)
+        frozen.look(moment)
+        written = frozen.wake_written_on_host()
+        frozen.wake_changed_by_others(self._ledger.written_after(0))
+        self._handle_jumps(moment, written | frozen.wake_written_on_host(thorough=True), thorough=True)
         self._moments.append(moment)
         self._write_jump(now=not may_hold)
         self._ledger.set_checked()
@@ -210,16 +211,16 @@ class Edits:
     def _copy_what_others_wrote(self) -> None:
         """A frozen parameter's pages stop showing the shared model once this worker has written them, even in vain."""
         self._must_fetch, self._jumps_fetched = False, self._ledger.count
-        self._model.frozen.copy_what_others_changed(self._ledger.written_after(0))
+        self._model.frozen.wake_changed_by_others(self._ledger.written_after(0))
 
     def _handle_jumps(self, moment: int, written: Collection[str] = (), *, thorough: bool = False) -> None:
         """Reads the devices' findings. ``written`` are the frozen ones on the host that just got a local copy."""
         last, names = self._moments[-1], list(written)
         if self._model.frozen.dormant.lookouts:
-            published = self._ledger.written_after(0)
-            changed, calm_until = self._model.frozen.copy_changed_on_devices(published, thorough=thorough)
-            names += sorted(changed)
-            last = min(last, calm_until) if changed else last
+            found = self._model.frozen.wake_changed_on_devices(self._ledger.written_after(0), thorough=thorough)
+            names += found.changed
+            last = min(last, found.unchanged_until) if found.changed else last
+            self._publish_for_others(found.taken_early)
         for watch in self._watches:
             jumped, calm_until = watch.take_jumps(moment)
             names += [tensor.ref.name for tensor in jumped]
@@ -234,6 +235,14 @@ class Edits:
         if tensors := [tensor for tensor in tensors if tensor.fits and tensor.is_finite()]:
             self._hold(tensors, range(min(last + 1, moment), moment + 1), written)
             self._follow_copies()
+
+    def _publish_for_others(self, edits: dict[str, range]) -> None:
+        """These are in this worker's weights already, so it must undo the same edit if it comes to make it."""
+        arena = self._model.arena
+        for name, moments in edits.items():
+            with arena.locked(self._team.keep_waiting_for_lock):
+                self._ledger.begin_write()
+                self._ledger.record(name, moments, outline(arena.shared(name)))
 
     def _hold(self, tensors: list[Tracked], moments: range, written: Collection[str]) -> None:
         earlier = self._jump

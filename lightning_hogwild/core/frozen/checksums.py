@@ -10,20 +10,22 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lightning_hogwild.core.copies.samples import sampling_stride
 from lightning_hogwild.core.memory.arena import TensorSpec
 
 SMALL = 4096  # Elements. Up to this size, each one is a row.
 LARGEST_CHUNK = 1 << 22  # Words at a time. Each takes 8 bytes of work memory.
-_WIDTHS, _USUAL_WIDTH = range(64, 1 << 15), 1024
+_WIDTHS, _USUAL_WIDTH = range(16, 1 << 15), 1024
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Checksums:
-    """Those of a tensor's values now. They lie on its device."""
+    """The checksums of a tensor's rows and columns, and some samples of it. They lie on its device."""
 
     def __init__(self, tensor: Tensor, spec: TensorSpec, chunk: int) -> None:
         self._spec, self._chunk = spec, chunk
         self._rows, self._columns = _sum_rows(tensor, spec, chunk), _sum_columns(tensor, spec, chunk)
+        self._samples = _sample(tensor, spec).clone()
         self.digest = _fold(self._rows)
 
     def still_match(self, tensor: Tensor) -> Tensor:
@@ -36,9 +38,14 @@ class Checksums:
         columns = (_sum_columns(tensor, spec, self._chunk).cpu() != self._columns.cpu()).view(width, -1).any(1)
         return spec.within((rows.unsqueeze(1) & columns).flatten(), 0)
 
+    def changed_samples(self, tensor: Tensor) -> Tensor:
+        return (_sample(tensor, self._spec).cpu() != self._samples.cpu()).any(1)
+
 
 def digest(tensor: Tensor) -> Tensor:
     """One number for all of a tensor's bits, on its device."""
+    if tensor.is_quantized:
+        raise ValueError(f"Hogwild can't share a tensor of type {tensor.dtype}. Keep its `int_repr()` and its scales.")
     return _fold(_sum_rows(tensor, TensorSpec.of(tensor), LARGEST_CHUNK))
 
 
@@ -64,19 +71,31 @@ def _sum_columns(tensor: Tensor, spec: TensorSpec, chunk: int) -> Tensor:
 
 def _matrix(tensor: Tensor, spec: TensorSpec, chunk: int, width: int) -> list[Tensor]:
     """Its rows, a chunk at a time. Zeros fill up the last one."""
-    word = min(spec.dtype.itemsize, 4)
-    flat = tensor.data.permute(spec.memory_order).contiguous().as_strided((spec.numel,), (1,))
-    words, width = flat.view(_WORDS[word]), width * spec.dtype.itemsize // word
+    by_element = _words(tensor, spec)
+    words, width = by_element.view(-1), width * by_element.shape[1]
     whole, rest = divmod(len(words), width)
     parts = list(words[: whole * width].view(whole, width).split(max(chunk // width, 1)))
     return parts + ([torch.nn.functional.pad(words[-rest:], (0, width - rest)).unsqueeze(0)] if rest else [])
 
 
+def _sample(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    return _words(tensor, spec)[:: sampling_stride(spec)]
+
+
+def _words(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """The bits as integers, with a row for each element in the order of the memory."""
+    word = min(spec.dtype.itemsize, 4)
+    flat = tensor.data.permute(spec.memory_order).contiguous().as_strided((spec.numel,), (1,))
+    return flat.view(_WORDS[word]).view(spec.numel, spec.dtype.itemsize // word)
+
+
 def _width(spec: TensorSpec) -> int:
     """The tensor's own rows if they are of a handy length, since an edit often changes whole ones."""
     sizes = [spec.shape[dimension] for dimension in spec.memory_order]
-    lengths = (math.prod(sizes[-count:]) for count in range(1, len(sizes)))
-    return 1 if spec.numel <= SMALL else next((length for length in lengths if length in _WIDTHS), _USUAL_WIDTH)
+    lengths = [math.prod(sizes[-count:]) for count in range(1, len(sizes))]
+    handy = [length for length in lengths if length in _WIDTHS]
+    # Of a convolution's, the longer rows are its filters, and take far less memory.
+    return 1 if spec.numel <= SMALL else next((n for n in handy if n >= 64), handy[-1] if handy else _USUAL_WIDTH)
 
 
 def _upper_half(sums: Tensor) -> Tensor:

@@ -9,51 +9,47 @@ from torch import Tensor
 from lightning_hogwild.core.frozen.checksums import SMALL
 from lightning_hogwild.core.merge.mixing import as_bits, differs
 
-_CLOSE = 0.1  # Of an element's usual size.
-
 
 class Change(NamedTuple):
     values: Tensor
     mask: Tensor
-    """The elements that may have changed."""
+    """The elements that may have changed. In a large tensor it can hold more than did."""
+    sampled: Tensor
+    """For each of some sampled elements, whether it did change."""
 
 
-def join(standing: Change, other: Change) -> tuple[Tensor, bool]:
-    """Returns the values with both changes, and whether part of the ``other`` had to be dropped without good cause.
+def join(winner: Change, loser: Change) -> Tensor:
+    """The values with both changes, and the ``winner``'s where both masks hold an element.
 
-    If both have changed an element, ``standing`` stays whole, as one of two jumps does: mixing two masks or two random
-    restarts would give neither. But a large tensor's masks are coarse, and may overlap where the changes don't.
+    If both are versions of one edit, the winner's stays whole: a mix of two masks or random restarts is neither.
     """
-    contested = standing.mask & other.mask & _differ(standing.values, other.values)
-    is_coarse = contested.numel() > SMALL
-    is_local = 2 * int(standing.mask.sum()) < contested.numel()
-    if not contested.any() or (is_coarse and is_local):
-        return _where(standing.mask, standing.values, other.values), bool(contested.any())
-    return standing.values, is_coarse and not _are_one_edit(standing.values, other.values, contested)
+    is_one_edit = _contested(winner, loser).any() and not may_be_lost(winner, loser)
+    return winner.values if is_one_edit else _where(winner.mask, winner.values, loser.values)
+
+
+def may_be_lost(one: Change, other: Change) -> bool:
+    """Whether the masks overlap though the samples don't show one edit, so that either's value may be the old one."""
+    if one.mask.numel() <= SMALL or not _contested(one, other).any():
+        return False
+    both, fewer = int((one.sampled & other.sampled).sum()), int(min(one.sampled.sum(), other.sampled.sum()))
+    return 2 * both <= fewer or 2 * int((one.mask & other.mask).sum()) <= int((one.mask | other.mask).sum())
 
 
 def average(changes: Sequence[Change]) -> Tensor:
     """An element becomes the mean of those who changed it, or if it is no float the first one's value."""
     values, count = changes[0].values, changes[0].mask.int()
-    for other, mask in changes[1:]:
+    for other, mask, _ in changes[1:]:
         count = count + mask
         if values.is_floating_point() and values.itemsize > 1:
             mean = torch.lerp(values.double(), other.double(), 1 / count.double()).to(values.dtype)
-            values = torch.where(mask & _differ(values, other) & mean.isfinite(), mean, values)
+            values = torch.where(mask & differs(values, other) & mean.isfinite(), mean, values)
         values = _where(mask & (count == 1), other, values)
     return values
 
 
-def _are_one_edit(left: Tensor, right: Tensor, contested: Tensor) -> bool:
-    """Two workers' results of the same edit differ nearly everywhere, or only by a rounding."""
-    if 2 * int(contested.sum()) >= contested.numel():
-        return True
-    left, right = (values if values.is_complex() else values.float() for values in (left, right))
-    return bool((left - right)[contested].abs().max() <= _CLOSE * left.abs().mean())
-
-
-def _differ(left: Tensor, right: Tensor) -> Tensor:
-    return differs(left, right).any(-1) if left.is_complex() else differs(left, right)
+def _contested(one: Change, other: Change) -> Tensor:
+    differ = differs(one.values, other.values)
+    return one.mask & other.mask & (differ.any(-1) if one.values.is_complex() else differ)
 
 
 def _where(mask: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from lightning_hogwild.core.copies.inventory import find_opaque
-from lightning_hogwild.core.frozen.levelling import Summary, require_same_layout, send, summarise
+from lightning_hogwild.core.frozen.summaries import Summary, have_one_layout, send, summarise
 from lightning_hogwild.core.workers.team import Team
 
 
@@ -25,26 +25,26 @@ class OpaqueTensors:
                     "Hogwild can't merge it from there. Unfreeze it between epochs, or pass `strategy='ddp'`."
                 )
 
-    def take_rank_zeros(self) -> None:
-        self._level(keeps_changes=False)
+    def sync_with_rank_zero(self) -> None:
+        self._sync(keeps_changes=False)
 
     def take_changes(self) -> None:
         """Each tensor becomes that of the first worker which has changed it since the last meeting point."""
-        self._level(keeps_changes=True)
+        self._sync(keeps_changes=True)
 
-    def _level(self, *, keeps_changes: bool) -> None:
+    def _sync(self, *, keeps_changes: bool) -> None:
         self._tensors = find_opaque(self._module)
         summaries = self._team.gather_by_rank(summarise(self._tensors))
-        # A library may repack a weight on its first use, so only new ones must have the same layout everywhere.
-        require_same_layout({r: {n: own[n] for n in own.keys() - self._last} for r, own in summaries.items()})
-        for name, first in summaries[0].items():
-            found = {rank: own[name] for rank, own in summaries.items() if name in own}
-            if len(found) < len(summaries) or any(one.layout != first.layout for one in found.values()):
+        for name in sorted(set().union(*summaries.values())):
+            if not have_one_layout(
+                name, {r: own.get(name) for r, own in summaries.items()}, is_new=name not in self._last
+            ):
                 continue
+            found = {rank: own[name] for rank, own in summaries.items()}
             changers = [rank for rank, one in found.items() if keeps_changes and one != self._last.get(name)]
             source = min(changers, default=0)
             if any(one != found[source] for one in found.values()):
-                send(self._tensors[name], source, self._team)
+                send(name, self._tensors[name], source, self._team)
             if self._team.rank == 0 and any(found[rank] != found[source] for rank in changers):
                 warnings.warn(
                     f"The workers changed '{name}' in different ways while they trained, and a "

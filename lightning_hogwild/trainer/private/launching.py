@@ -53,7 +53,7 @@ def weights_synced_by(trainer: Any, session: Session) -> AbstractContextManager[
 
     That fails on quantised ones and after a worker's death, and would give each worker a copy of a shared table.
     """
-    return replaced(namespace_of(trainer)[0].strategies.ddp, "_sync_module_states", session.level)
+    return replaced(namespace_of(trainer)[0].strategies.ddp, "_sync_module_states", session.sync_with_rank_zero)
 
 
 def data_prepared_in(trainer: Any, session: Session) -> AbstractContextManager[None]:
