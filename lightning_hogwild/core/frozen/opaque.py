@@ -36,9 +36,8 @@ class OpaqueTensors:
         self._tensors = find_opaque(self._module)
         summaries = self._team.gather_by_rank(summarise(self._tensors))
         for name in sorted(set().union(*summaries.values())):
-            if not have_one_layout(
-                name, {r: own.get(name) for r, own in summaries.items()}, is_new=name not in self._last
-            ):
+            maybe = {rank: own.get(name) for rank, own in summaries.items()}
+            if not have_one_layout(name, maybe, is_new=name not in self._last):
                 continue
             found = {rank: own[name] for rank, own in summaries.items()}
             changers = [rank for rank, one in found.items() if keeps_changes and one != self._last.get(name)]
