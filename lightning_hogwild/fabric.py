@@ -21,11 +21,11 @@ from typing_extensions import override
 
 from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options, Session
-from lightning_hogwild.trainer import settings
-from lightning_hogwild.trainer.children import fork_errors_explained
-from lightning_hogwild.trainer.ddp_arguments import check_ddp_arguments
-from lightning_hogwild.trainer.private.fabric import FabricHooks
-from lightning_hogwild.trainer.processes import Workers, init_process_group
+from lightning_hogwild.launch import settings
+from lightning_hogwild.launch.children import fork_errors_explained
+from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
+from lightning_hogwild.launch.fabric_hooks import FabricHooks
+from lightning_hogwild.launch.processes import Workers, init_process_group
 
 __all__ = ["HogwildStrategy"]
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options
-from lightning_hogwild.trainer import settings
+from lightning_hogwild.launch import settings
 
 _OPEN: set["Hogwild"] = set()
 

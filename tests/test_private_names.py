@@ -12,8 +12,9 @@ import pytorch_lightning
 from lightning_hogwild import HogwildStrategy
 from lightning_hogwild import pytorch_lightning as ours_for_pytorch_lightning
 from lightning_hogwild.fabric import HogwildStrategy as FabricStrategy
+from lightning_hogwild.launch import fabric_hooks as fabric
 from lightning_hogwild.trainer.communication import Communication
-from lightning_hogwild.trainer.private import fabric, loops, names
+from lightning_hogwild.trainer.private import loops, names
 from lightning_hogwild.trainer.private.launching import LaunchHooks
 from lightning_hogwild.trainer.strategy import HogwildMixin
 from tests.processes import free_port, run_forked
@@ -78,14 +79,14 @@ def members_of_mixins(roots):
 
 
 def test_no_private_name_of_lightning_is_used_outside_one_folder():
-    found = words_in(trees(["trainer", "monitor", "helpers"]))
+    found = words_in(trees(["trainer", "trainer/epoch", "trainer/saving", "trainer/data", "monitor", "helpers"]))
     assert set(filter(is_private, found)) <= NOT_LIGHTNINGS
     assert {name for _, name in members_of_mixins(stock_examples())} & set(vars(HogwildMixin)) == set()
 
 
 def test_the_list_has_every_name_that_the_code_uses_and_no_other():
     roots, code = stock_examples(), trees(["trainer/private"])
-    del code[PACKAGE / "trainer/private/names.py"], code[PACKAGE / "trainer/private/fabric.py"]
+    del code[PACKAGE / "trainer/private/names.py"]
     words = words_in(code)
     used = set(filter(is_private, words)) - NOT_LIGHTNINGS
     for owner in (attrgetter(path)(roots) for path in names.NAMES):
@@ -105,7 +106,7 @@ def test_the_list_has_every_name_that_the_code_uses_and_no_other():
 
 
 def test_fabrics_private_names_are_listed_and_a_missing_one_is_named(monkeypatch):
-    paths = (PACKAGE / "fabric.py", PACKAGE / "trainer/private/fabric.py")
+    paths = (PACKAGE / "fabric.py", PACKAGE / "launch/fabric_hooks.py")
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     used = {getattr(node, "attr", None) or getattr(node, "name", None) or "" for node in nodes}
     assert set(filter(is_private, used)) & set(dir(L.fabric.strategies.DDPStrategy())) == set(fabric.NAMES)

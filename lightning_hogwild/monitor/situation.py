@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_hogwild.core import Session
-from lightning_hogwild.trainer.balance import obstacle_to_balance
+from lightning_hogwild.trainer.epoch.balance import obstacle_to_balance
 from lightning_hogwild.trainer.strategy import HogwildMixin
 
 

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lightning_hogwild import tables
 from lightning_hogwild.core import Options
-from lightning_hogwild.trainer import settings
+from lightning_hogwild.launch import settings
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_hogwild.core import Options, Session
-from lightning_hogwild.trainer.children import end_children
+from lightning_hogwild.launch.children import end_children
 from lightning_hogwild.trainer.collectives import gather_tensors
-from lightning_hogwild.trainer.driver import EpochDriver
+from lightning_hogwild.trainer.epoch.driver import EpochDriver
 from lightning_hogwild.trainer.private.callbacks import is_spike, write_spiking_batches
 from lightning_hogwild.trainer.private.launching import (
     data_prepared_in,
@@ -25,7 +25,7 @@ from lightning_hogwild.trainer.private.loops import overridden_loops
 from lightning_hogwild.trainer.private.results import metrics_gathered_by
 from lightning_hogwild.trainer.private.samplers import InjectedSamplers
 from lightning_hogwild.trainer.private.shortcuts import shortcuts
-from lightning_hogwild.trainer.rescue import rescue
+from lightning_hogwild.trainer.saving.rescue import rescue
 
 
 class Run:

@@ -15,21 +15,22 @@ from typing_extensions import override
 
 from lightning_hogwild import tables
 from lightning_hogwild.core import Options, Roster, Session
-from lightning_hogwild.trainer import left_out, loaders, settings
-from lightning_hogwild.trainer.balance import with_claimed_indices
-from lightning_hogwild.trainer.children import end_children, fork_errors_explained, on_cpu, outliving_children
+from lightning_hogwild.trainer.saving import left_out
+from lightning_hogwild.trainer.data import loaders
+from lightning_hogwild.launch import settings
+from lightning_hogwild.trainer.epoch.balance import with_claimed_indices
+from lightning_hogwild.launch.children import end_children, fork_errors_explained, on_cpu, outliving_children
 from lightning_hogwild.trainer.communication import Communication
-from lightning_hogwild.trainer.ddp_arguments import check_ddp_arguments
-from lightning_hogwild.trainer.files import write_checkpoint
+from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
+from lightning_hogwild.trainer.saving.files import write_checkpoint
 from lightning_hogwild.trainer.placement import Placement
 from lightning_hogwild.trainer.private.launching import is_tuner_exit
 from lightning_hogwild.trainer.private.loops import is_loading_training_data
 from lightning_hogwild.trainer.private.names import require_private_names
 from lightning_hogwild.trainer.private.savers import rescue_counts_as_last
-from lightning_hogwild.trainer.processes import Workers, init_process_group
+from lightning_hogwild.launch.processes import Workers, init_process_group
 from lightning_hogwild.trainer.progress import Progress, Stage
 from lightning_hogwild.trainer.run import Run
-from lightning_hogwild.trainer.survival import check_min_workers
 
 
 class HogwildMixin(Workers, Communication, Placement):
@@ -137,7 +138,7 @@ class HogwildMixin(Workers, Communication, Placement):
     def _check_settings(self, *, syncs_batchnorm: bool) -> None:
         """Called when the Trainer has chosen the devices, before any worker starts."""
         settings.check_trainer_settings(self, self._options, syncs_batchnorm=syncs_batchnorm)
-        check_min_workers(self, self._options.min_workers)
+        settings.check_min_workers(self, self._options.min_workers)
 
     def _launch(self, stock: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs in place of the launcher's ``launch``, which it is given as ``stock``."""

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_hogwild.trainer.private.callbacks import callbacks_named
 from lightning_hogwild.trainer.private.counters import Counters, LoopCounters, Schedules
-from lightning_hogwild.trainer.private.patching import subclassed
+from lightning_hogwild.launch.patching import subclassed
 
 
 class Deferred(NamedTuple):

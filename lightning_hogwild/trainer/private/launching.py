@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_hogwild.core import Session
 from lightning_hogwild.trainer.private.namespaces import namespace_of
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy

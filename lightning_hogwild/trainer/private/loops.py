@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from lightning_hogwild.core import Session, Team
 from lightning_hogwild.trainer.collectives import gather_when_done
-from lightning_hogwild.trainer.loaders import for_evaluation
-from lightning_hogwild.trainer.other_shards import EvaluationShares, OtherShards, obstacle_to_loading
+from lightning_hogwild.trainer.data.loaders import for_evaluation
+from lightning_hogwild.trainer.data.other_shards import EvaluationShares, OtherShards, obstacle_to_loading
 from lightning_hogwild.trainer.private.callbacks import deciding_callbacks
 from lightning_hogwild.trainer.private.epoch import EpochLoop
-from lightning_hogwild.trainer.private.patching import preceded, replaced, subclassed
+from lightning_hogwild.launch.patching import preceded, replaced, subclassed
 from lightning_hogwild.trainer.private.results import sync_epoch_values
 from lightning_hogwild.trainer.private.samplers import InjectedSamplers
 from lightning_hogwild.trainer.private.stages import Stages

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
+from lightning_hogwild.launch.settings import TESTED
 from lightning_hogwild.trainer.private.namespaces import namespace_of
-
-TESTED = ("2.5", "2.6")
 
 NAMES = {
     "trainer": "_results _val_check_time_interval",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_hogwild.core import Team
 from lightning_hogwild.trainer.collectives import combine, gather_when_done
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 
 
 class _Logged(NamedTuple):

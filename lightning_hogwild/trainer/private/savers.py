@@ -9,7 +9,7 @@ from typing import Any
 from lightning_hogwild.core import Session
 from lightning_hogwild.trainer.private.callbacks import callbacks_named
 from lightning_hogwild.trainer.private.epoch import EpochLoop
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 
 RESCUE = "rescue"
 _SAVING = ("_save_topk_checkpoint", "_save_last_checkpoint")

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hogwild.trainer.private.names import TESTED
+from lightning_hogwild.launch.settings import TESTED
 from lightning_hogwild.trainer.private.namespaces import namespace_of
-from lightning_hogwild.trainer.private.patching import replaced, subclassed
+from lightning_hogwild.launch.patching import replaced, subclassed
 
 Patch = AbstractContextManager[None]
 

@@ -16,7 +16,7 @@ from lightning_hogwild.trainer.private.callbacks import callbacks_named, decidin
 from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
 from lightning_hogwild.trainer.private.fetching import load_own_states
 from lightning_hogwild.trainer.private.namespaces import namespace_of
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.progress import Progress, Stage
 
 

@@ -14,13 +14,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from lightning_hogwild.core import Entry, Session
-from lightning_hogwild.trainer import replay
-from lightning_hogwild.trainer.batches import BatchSource
+from lightning_hogwild.trainer.data import replay
+from lightning_hogwild.trainer.epoch.batches import BatchSource
 from lightning_hogwild.trainer.private.callbacks import sync_callbacks
 from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
 from lightning_hogwild.trainer.private.fetching import loader_states
 from lightning_hogwild.trainer.private.launching import RequeueSignal
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.private.results import sync_step_values
 from lightning_hogwild.trainer.private.savers import DueSavers
 from lightning_hogwild.trainer.private.stages import Stages

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_hogwild.trainer.loaders import (
+from lightning_hogwild.trainer.data.loaders import (
     Drawn,
     IndexSource,
     distributed_sampler_of,
     index_source_of,
     with_index_source,
 )
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 
 Order = dict[str, Any] | None
 

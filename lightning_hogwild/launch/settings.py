@@ -14,7 +14,11 @@ from lightning_hogwild import tables
 from lightning_hogwild.core import Options
 from lightning_hogwild.helpers.batchnorm import synchronised_forward
 
+TESTED = ("2.5", "2.6")  # Releases of Lightning.
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
+_RESTART = (
+    "Leave `min_workers` out, and let the job start again with `fit(ckpt_path='last')`, which loses next to nothing."
+)
 
 
 def require_supported_system() -> None:
@@ -62,6 +66,24 @@ def check_trainer_settings(strategy: Any, options: Options, *, syncs_batchnorm: 
             "Hogwild has one worker, so this is plain single-device training. For more, pass `devices=4` "
             "or `HogwildStrategy(workers_per_device=4)`.",
             stacklevel=1,
+        )
+
+
+def check_min_workers(strategy: Any, min_workers: int | None) -> None:
+    workers, environment = strategy.world_size, strategy.cluster_environment
+    if min_workers is None or min_workers == workers:
+        return
+    if min_workers > workers:
+        raise ValueError(f"`min_workers={min_workers}` is more than this run's {workers} workers. Pass at most that.")
+    if strategy.num_nodes > 1:
+        raise ValueError(f"`min_workers` works on one machine only, and this run has {strategy.num_nodes}. {_RESTART}")
+    kinds = [kind.__name__ for kind in type(environment).__mro__]
+    if "LightningEnvironment" not in kinds and environment.creates_processes_externally:
+        launcher = "torchrun" if "TorchElasticEnvironment" in kinds else kinds[0].removesuffix("Environment")
+        raise ValueError(
+            f"`min_workers` can't work under {launcher}, which starts the workers itself and ends the job when one "
+            f"dies. {_RESTART} Or start a single process with `python`, which under a scheduler needs "
+            "`Trainer(plugins=LightningEnvironment())`."
         )
 
 

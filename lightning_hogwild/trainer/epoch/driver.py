@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning_hogwild.core import Action, Decision, LeadLimit, Options, Report, Session
-from lightning_hogwild.trainer import replay
-from lightning_hogwild.trainer.batches import BatchSource, OwnShard, PooledShards
-from lightning_hogwild.trainer.checkpoints import Checkpoints
+from lightning_hogwild.trainer.data import replay
+from lightning_hogwild.trainer.epoch.batches import BatchSource, OwnShard, PooledShards
+from lightning_hogwild.trainer.saving.checkpoints import Checkpoints
 from lightning_hogwild.trainer.private.callbacks import sync_callbacks
 from lightning_hogwild.trainer.private.epoch import EpochLoop
 from lightning_hogwild.trainer.private.results import sync_step_values
@@ -17,7 +17,7 @@ from lightning_hogwild.trainer.private.samplers import InjectedSamplers
 from lightning_hogwild.trainer.private.stages import Stages
 from lightning_hogwild.trainer.progress import Progress, Shard, Stage, warn_of_batches
 from lightning_hogwild.trainer.survival import refuse_collectives_in_steps
-from lightning_hogwild.trainer.takeover import Takeover
+from lightning_hogwild.trainer.epoch.takeover import Takeover
 
 
 class EpochDriver:

@@ -9,8 +9,8 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_hogwild.core import Entry, Session
-from lightning_hogwild.trainer.batches import BatchSource, Leftover, OwnShard, PooledShards
-from lightning_hogwild.trainer.other_shards import OtherShards, obstacle_to_loading, warn_of_left_out
+from lightning_hogwild.trainer.epoch.batches import BatchSource, Leftover, OwnShard, PooledShards
+from lightning_hogwild.trainer.data.other_shards import OtherShards, obstacle_to_loading, warn_of_left_out
 from lightning_hogwild.trainer.private.epoch import EpochLoop
 from lightning_hogwild.trainer.progress import Shard, warn_of_batches
 from lightning_hogwild.trainer.survival import refuse_collectives_in_steps

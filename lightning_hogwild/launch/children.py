@@ -10,7 +10,7 @@ from typing import Any
 import torch.multiprocessing
 from torch import nn
 
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 
 _FORK_ERRORS = {
     "Unable to handle autograd's threading": "had already run a backward pass on a machine with a GPU",

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_hogwild.trainer.private.names import TESTED
+from lightning_hogwild.launch.settings import TESTED
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy

@@ -13,10 +13,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_hogwild.core import Session
-from lightning_hogwild.trainer import left_out
-from lightning_hogwild.trainer.checkpoints import Checkpoints
-from lightning_hogwild.trainer.files import write_and_rename
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.trainer.saving import left_out
+from lightning_hogwild.trainer.saving.checkpoints import Checkpoints
+from lightning_hogwild.trainer.saving.files import write_and_rename
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.private.savers import RESCUE
 
 log = logging.getLogger(__name__)

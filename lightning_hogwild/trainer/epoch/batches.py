@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from typing_extensions import override
 
 from lightning_hogwild.core import Entry, Session
-from lightning_hogwild.trainer import replay
-from lightning_hogwild.trainer.balance import Claims
-from lightning_hogwild.trainer.other_shards import index_batches
+from lightning_hogwild.trainer.data import replay
+from lightning_hogwild.trainer.epoch.balance import Claims
+from lightning_hogwild.trainer.data.other_shards import index_batches
 from lightning_hogwild.trainer.private.epoch import EpochLoop
 from lightning_hogwild.trainer.private.fetching import Fetching
-from lightning_hogwild.trainer.private.patching import replaced
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.progress import Shard, warn_of_batches
 
 log = logging.getLogger(__name__)

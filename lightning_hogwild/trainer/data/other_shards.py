@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_hogwild.core import Team
-from lightning_hogwild.trainer.loaders import (
+from lightning_hogwild.trainer.data.loaders import (
     DealtBatches,
     Drawn,
     IndexSource,

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_hogwild.core import Session
-from lightning_hogwild.trainer.loaders import IndexSource, distributed_sampler_of, index_source_of, with_index_source
-from lightning_hogwild.trainer.other_shards import index_batches, obstacle_to_loading, warn_of_left_out
+from lightning_hogwild.trainer.data.loaders import IndexSource, distributed_sampler_of, index_source_of, with_index_source
+from lightning_hogwild.trainer.data.other_shards import index_batches, obstacle_to_loading, warn_of_left_out
 from lightning_hogwild.trainer.progress import Shard
 
 _SLOW = 0.75  # Of the mean speed. At least one worker is always above it, and takes what is left.

@@ -1,0 +1,1 @@
+"""Runs an epoch: which batch a worker trains next, and when the workers meet."""
