@@ -46,7 +46,7 @@ class _Killing(L.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
         if killed_at and self._watched < BATCHES_WATCHED:
             self.stalls[rank] = max(self.stalls[rank], now - max(self._last, killed_at))
-            if trainer.strategy._session.team.deaths_answered:
+            if trainer.strategy._run.team.roll_calls.deaths_answered:
                 self.noticed[rank] = self.noticed[rank] or now - killed_at
                 self._watched += 1
         self._last = now

@@ -14,7 +14,7 @@ from lightning_hogwild.helpers.learning_rate import scale_lr
 from lightning_hogwild.helpers.recalibration import recalibrate_batchnorm
 from lightning_hogwild.monitor.callback import WorkerMonitorMixin as _WorkerMonitor
 from lightning_hogwild.plain import Hogwild
-from lightning_hogwild.trainer.private.namespaces import keep_first_logger as _keep_first_logger
+from lightning_hogwild.trainer.private.names import keep_first_logger as _keep_first_logger
 from lightning_hogwild.trainer.strategy import HogwildMixin as _Hogwild
 
 __version__ = "0.6.0"

@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
@@ -24,6 +24,7 @@ from lightning_hogwild.core import Loop, Options, Session
 from lightning_hogwild.launch import settings
 from lightning_hogwild.launch.children import fork_errors_explained
 from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
+from lightning_hogwild.launch.exits import exits_noted, reason_for_exit
 from lightning_hogwild.launch.fabric_hooks import FabricHooks
 from lightning_hogwild.launch.processes import Workers, init_process_group
 
@@ -192,6 +193,8 @@ class _Hogwild(Workers, FabricHooks):
         self._was_replaced = False
         self._loop = Loop(self._options, self.root_device, self.node_rank, self._collective_timeout)
         self._running.append(self)
+        self._while_running = ExitStack()
+        self._while_running.enter_context(exits_noted())
         # Fabric has no end. A forked process skips `atexit`, and in any other the second runs too late.
         atexit.register(self._end_at_exit, os.getpid())
         multiprocessing.util.Finalize(None, self._end_at_exit, (os.getpid(),), exitpriority=100)
@@ -202,6 +205,7 @@ class _Hogwild(Workers, FabricHooks):
         if loop is None:
             return
         self._running.remove(self)
+        self._while_running.close()
         if error is None and loop.steps_since_meeting and self.is_global_zero:
             warnings.warn(
                 "No meeting point came after the last step, so each worker's model lacked the others' last updates. "
@@ -213,11 +217,12 @@ class _Hogwild(Workers, FabricHooks):
     def _end_at_exit(self, pid: int) -> None:
         try:
             if os.getpid() == pid:
-                self._end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-        except BaseException:
+                self._end(reason_for_exit())
+        except BaseException as error:
             traceback.print_exc()
             sys.stdout.flush()
-            os._exit(1)  # Python would ignore the error, and report a success.
+            code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+            os._exit(code)  # Python would ignore the error, and report a success.
 
 
 class HogwildStrategy(_Hogwild, lightning.fabric.strategies.ddp.DDPStrategy):

@@ -41,7 +41,7 @@ def test_one_rebinding_keeps_its_edit_and_what_the_other_worker_does_in_the_same
             if (self.global_rank, batch_idx) == (0, 3):
                 self.table.weight.data = self.table.weight.data.index_fill(0, torch.tensor(16), 10)
                 rebound.set()
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
     rebound = FORK.Event()
     assert fit(Editing(17), indices(16))[0].counts == [1] * 16 + [10]
@@ -66,7 +66,7 @@ def test_a_rebound_table_gets_a_warning_and_after_a_meeting_point_is_exchanged_b
     class Once(Counting):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if (self.global_rank, self.global_step) == (1, 2):
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 self.table.weight.data = self.table.weight.data.clone()
 
         def on_train_end(self):
@@ -118,7 +118,7 @@ def test_both_passes_of_a_recomputation_see_the_same_weights(way):
         def on_before_backward(self, loss):
             if self.global_rank == 0:  # The other worker takes a whole step between the two passes.
                 go.release()
-                positions = self.trainer.strategy._session.team.positions
+                positions = self.trainer.strategy._run.team.journal.positions
                 wait_for(lambda: positions()[1] > positions()[0])
 
     go = FORK.Semaphore(0)
@@ -263,7 +263,7 @@ def test_an_alias_that_turns_infinite_in_the_last_step_is_an_error(sparse):
     class Overflowing(Counting):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if self.global_rank == 1 and self.trainer.is_last_batch:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 self.table.weight.data[777] = torch.inf
 
     message = error_of_fit(Overflowing(1000, sparse), indices(8), strategy=hogwild(local_copy=False))

@@ -21,7 +21,7 @@ class HeldBack(Noting):
 
     def before_step(self, batch, batch_idx):
         if self.global_rank == 1:
-            self.trainer.strategy._session.team.wait_for_others()
+            self.trainer.strategy._run.team.roll_calls.wait_for_others()
         super().before_step(batch, batch_idx)
 
 
@@ -60,7 +60,7 @@ def test_each_batch_is_trained_at_the_rate_of_its_step_without_balance(accumulat
     class Scheduled(Tallying):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 1 and self.trainer.strategy._options.balance:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()

@@ -77,7 +77,7 @@ def test_a_module_that_does_not_communicate_gets_the_others_buffers_within_the_e
             if self.global_rank == 0:
                 self.flag.fill_(1)
             elif batch_idx == 0:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
             self.notes.append(self.flag.item())
 
     module = Flagging()

@@ -14,6 +14,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _DatasetSamplerWrapper
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -140,7 +141,7 @@ def test_a_file_without_a_hooks_part_is_kept_but_is_not_the_last(tmp_path):
 def test_after_a_kill_only_the_unexchanged_steps_are_lost_and_the_message_says_so(rank, tmp_path):
     def wait_for_turn(module, batch, batch_idx):  # So that no lock is busy at an exchange.
         if module.global_rank == rank:
-            module.trainer.strategy._session.team.wait_for_others()
+            module.trainer.strategy._run.team.roll_calls.wait_for_others()
 
     module = Logging(24, Fault("on_train_batch_end", rank, 6, "SIGKILL"))
     module.log_path, module.before_step = tmp_path / "log", partial(wait_for_turn, module)
@@ -175,7 +176,7 @@ def test_slurms_signal_requeues_once_with_an_exact_checkpoint(where, monkeypatch
         def validation_step(self, batch):
             if where != "step" and not self.trainer.ckpt_path:
                 self.send()
-                wait_for(self.trainer.strategy._session.team.check)
+                wait_for(self.trainer.strategy._run.team.health.check)
 
         def send(self):
             if self.global_rank == 1 and not self.trainer.ckpt_path:
@@ -264,3 +265,43 @@ def test_a_metric_that_an_enum_names_leaves_the_file_plain(tmp_path):
 
     on_each_worker(lambda: trainer(hogwild(start_method="popen"), **saving(tmp_path)).fit(Naming(8), indices(8)))
     assert "loss" in load(tmp_path / "epoch=0-step=4.ckpt")["lightning_hogwild"]["metrics"]
+
+
+def test_an_optimizer_with_a_tensor_under_a_string_key_is_rescued(tmp_path):
+    class Keeping(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+
+    class Module(Breakable):
+        def configure_optimizers(self):
+            return Keeping(self.parameters(), lr=1)
+
+    assert broken_fit(Module(16, Fault("training_step", 0, 4)), indices(16), **saving(tmp_path))
+    (path,) = tmp_path.glob("rescue*")
+    assert torch.load(path, weights_only=True)["optimizer_states"][0]["state"]["k"] == 4
+
+
+def test_the_launching_process_can_load_a_checkpoint_through_the_strategy(tmp_path):
+    def run():
+        fitter = trainer(**saving(tmp_path))
+        fitter.fit(Breakable(8), indices(8))
+        return fitter.strategy.load_checkpoint(fitter.checkpoint_callback.best_model_path)["global_step"]
+
+    assert run_forked(run) == [4]
+
+
+def test_a_samplers_order_is_copied_once_an_epoch_and_not_index_by_index(tmp_path, monkeypatch):
+    def reading(wrapper, index):
+        reads.append(index)
+        return stock(wrapper, index)
+
+    class Noting(Breakable):
+        def on_train_end(self):
+            self.notes.append(len(reads))
+
+    reads, stock = [], _DatasetSamplerWrapper.__getitem__
+    monkeypatch.setattr(_DatasetSamplerWrapper, "__getitem__", reading)
+    loader = indices(1000, sampler=torch.utils.data.SubsetRandomSampler(range(1000)))
+    outcome, _ = fit(Noting(1000), loader, max_steps=5, **saving(tmp_path, every_n_train_steps=1))
+    assert outcome.notes == [5 + 1]

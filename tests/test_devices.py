@@ -109,7 +109,7 @@ def test_with_overlap_the_others_change_comes_one_step_later(kind, overlap, dela
     class Watching(OwnRows):
         def training_step(self, batch, batch_idx):
             if self.global_rank == 1:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 wait_for(lambda: exchanges_are_ready(self))
                 self.notes.append(self.dense[0, 0].item())
             return -self.dense[self.global_rank].sum()
@@ -219,7 +219,7 @@ def test_a_late_correction_mixes_a_buffer_that_has_changed_again(kind):
     class Writing(Tallying):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 1:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 wait_for(lambda: exchanges_are_ready(self))
                 self.notes.append(self.level.item())
             self.level = torch.full_like(self.level, [2, 100 if batch_idx == 0 else 1][self.global_rank])
@@ -237,7 +237,7 @@ def test_a_jump_of_a_frozen_target_counts_once_though_the_optimizer_lists_it(kin
     class Jumping(Tallying):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 1:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
             if batch_idx == 1:  # On rank 1, the correction with rank 0's jump is on its way now.
                 self.target.data.fill_(1)
 

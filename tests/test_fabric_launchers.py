@@ -1,8 +1,12 @@
 """Fabric's launchers that start new interpreters."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.scripts import ROOT, python
+from tests.processes import run_forked
+from tests.scripts import ROOT, environment, python
 
 SCRIPT = ROOT / "tests/scripts/fabric_job.py"
 
@@ -15,3 +19,11 @@ def test_the_workers_end_with_the_same_weights(strategy, tmp_path):
 def test_an_exception_after_rank_0_has_finished_still_fails_the_job(tmp_path):
     with pytest.raises(pytest.fail.Exception, match="rank 1 raised KeyError: 'late'"):
         python(SCRIPT, "hogwild", "fail", folder=tmp_path)
+
+
+def test_one_ranks_exit_code_is_the_jobs_and_the_cause_is_named(tmp_path):
+    command = [sys.executable, SCRIPT, "hogwild", "exit"]
+    (ended,) = run_forked(
+        lambda: subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    )
+    assert (ended.returncode, "rank 1 exited with code 3" in ended.stderr) == (3, True), ended.stderr

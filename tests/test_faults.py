@@ -14,7 +14,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hogwild.core.workers import team
+from lightning_hogwild.core.workers import health
 from tests import failing_job
 from tests.processes import FORK, free_port
 from tests.support import Tallying, error_of_fit, fit, hogwild, indices, wait_for
@@ -179,5 +179,5 @@ def test_a_worker_that_waits_long_says_for_whom(monkeypatch, tmp_path):
                 wait_for(lambda: "at a meeting point for rank 2." in (tmp_path / "log").read_text()[start:])
                 self.notes.append(time.monotonic())
 
-    monkeypatch.setattr(team, "PATIENCE", 0.3)
+    monkeypatch.setattr(health, "PATIENCE", 0.3)
     assert fit(Late(), indices(6), devices=3)[2].notes

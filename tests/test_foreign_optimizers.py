@@ -126,7 +126,7 @@ def test_a_checkpoint_within_the_first_step_loses_no_update(tmp_path):
     class Late(Using):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 0:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
     settings = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(tmp_path, every_n_train_steps=1)]}
     assert fit(Late(InState, 8), indices(8), **settings)[0].counts == [1] * 8

@@ -285,7 +285,7 @@ def test_a_checkpoint_inside_the_epoch_has_a_layer_that_only_another_worker_has_
     class Saving(Thawing):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if (self.global_rank, batch_idx) == (0, 2):
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 self.trainer.save_checkpoint(tmp_path / "paused.ckpt")
 
     simulated(lambda settings: fit(Saving(1, ranks=[1]), indices(16), **settings))

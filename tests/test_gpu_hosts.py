@@ -79,7 +79,7 @@ def test_after_an_error_of_rank_0s_device_the_shared_model_is_saved_from_the_hos
 
         def training_step(self, batch, batch_idx):
             if self.global_rank == 0:
-                self.trainer.strategy._session.team.wait_for_others()
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
             if breaks and (self.global_rank, self.global_step) == (0, 12):
                 logging.getLogger("lightning_hogwild").addHandler(logging.FileHandler(tmp_path / "log"))
                 simulated_device.executor = Broken()
@@ -153,7 +153,7 @@ def test_objects_from_another_worker_land_on_the_own_device():
                 self.trainer.strategy,
                 {"rate": torch.tensor(float(self.global_rank), device=self.table.weight.device)},
             )
-            received = [strategy.broadcast(item), *strategy._session.team.gather(item)]
+            received = [strategy.broadcast(item), *strategy._run.team.gather(item)]
             self.notes = [
                 (each["rate"].item(), each["rate"].device == torch.device("sim", self.global_rank)) for each in received
             ]

@@ -205,10 +205,10 @@ def test_the_device_holds_no_table_and_only_a_batchs_rows_cross_the_bus():
 
     def run(settings):
         Metered()
-        return fit(Measuring(ROWS, WIDTH), indices(20 * BATCH, BATCH), strategy=on_host(), **settings)
+        return fit(Measuring(ROWS // 4, 4 * WIDTH), indices(20 * BATCH, BATCH), strategy=on_host(), **settings)
 
     for first, last, peak, pinned in (outcome.notes for outcome in simulated(run)):
-        assert 2 <= (last - first) / (10 * BATCH * 4 * WIDTH) < 2.2
+        assert 2 <= (last - first) / (10 * BATCH * 16 * WIDTH) < 2.2
         assert max(first, peak, pinned) < TABLE_BYTES / 20
 
 

@@ -112,7 +112,7 @@ def test_a_jump_counts_once_across_a_pause_for_a_checkpoint(tmp_path):
             if (self.rank, self.step) == (0, 8):
                 self.trainer.save_checkpoint(tmp_path / "paused.ckpt")
             if (self.rank, self.step) == (1, 0):
-                wait_for(lambda: self.trainer.strategy._session.team.called)
+                wait_for(lambda: self.trainer.strategy._run.team.roll_calls.called)
 
     assert_counted_once(module := Pausing(), train(module, "trainer", 12), 12)
 

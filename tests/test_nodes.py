@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hogwild.core.nodes import mirror
 from lightning_hogwild.core.nodes.rounds import ParameterRounds
+from tests.breaking import saving
 from tests.processes import FORK, free_port, run_forked
 from tests.support import (
     Counting,
@@ -134,17 +135,18 @@ def test_a_fault_on_one_node_ends_the_other_and_is_named(fault, message, monkeyp
         def before_step(self, batch, batch_idx):
             training[self.global_rank] = self.global_step > 8
             if self.global_rank == 3 and go.is_set():
-                raise ValueError("a bad sample")
+                raise ValueError("a bad sample" + "é" * 6000)
             time.sleep(0.01)
 
     def task(rank):
         as_slurm_task(rank, port)
         try:
-            trainer(hogwild(start_method="popen"), num_nodes=2, max_epochs=-1).fit(Endless(4000), indices(4000))
+            fitter = trainer(hogwild(start_method="popen"), num_nodes=2, max_epochs=-1, **saving(tmp_path))
+            fitter.fit(Endless(4000), indices(4000))
         except Exception as error:
             (tmp_path / str(rank)).write_text(str(error))
 
-    monkeypatch.setattr(mirror, "SILENCE", 5.0)
+    monkeypatch.setattr(mirror, "SILENCE", 3.0)
     port, training, go = free_port(), FORK.Array("b", 4), FORK.Event()
     tasks = [FORK.Process(target=task, args=(rank,)) for rank in range(4)]
     try:
@@ -158,6 +160,7 @@ def test_a_fault_on_one_node_ends_the_other_and_is_named(fault, message, monkeyp
         for process in tasks:
             process.kill()
     assert all(message in (tmp_path / str(rank)).read_text() for rank in range(2))
+    assert len(list(tmp_path.glob("rescue*"))) == 1
 
 
 def test_two_torchrun_agents_end_level_with_a_checkpoint_that_resumes_on_one_node(tmp_path):

@@ -1,4 +1,4 @@
-"""The list of Lightning's private names is the one that the code uses, and a missing name stops the run."""
+"""The lists of Lightning's and torch's private names are those that the code uses, and a missing name stops the run."""
 
 import ast
 import re
@@ -8,13 +8,15 @@ from operator import attrgetter
 import lightning as L
 import pytest
 import pytorch_lightning
+import torch
 
-from lightning_hogwild import HogwildStrategy
+from lightning_hogwild import Hogwild, HogwildStrategy
 from lightning_hogwild import pytorch_lightning as ours_for_pytorch_lightning
+from lightning_hogwild.core import private_names
 from lightning_hogwild.fabric import HogwildStrategy as FabricStrategy
 from lightning_hogwild.launch import fabric_hooks as fabric
 from lightning_hogwild.trainer.communication import Communication
-from lightning_hogwild.trainer.private import loops, names
+from lightning_hogwild.trainer.private import evaluation, loops, names
 from lightning_hogwild.trainer.private.launching import LaunchHooks
 from lightning_hogwild.trainer.strategy import HogwildMixin
 from tests.processes import free_port, run_forked
@@ -22,19 +24,24 @@ from tests.scripts import ROOT
 from tests.support import QUIET, Tallying, indices, trainer
 
 PACKAGE = ROOT / "lightning_hogwild"
-NOT_LIGHTNINGS = {
-    *("_replace", "_exit"),  # Python's.
-    *("_options", "_session", "_run", "_spawn", "_fork", "_notebook"),  # Ours.
-    *("_ddp_params_and_buffers_to_ignore", "_check_input_dim", "_BatchNorm", "_C", "_functorch"),  # torch's.
-    *("_execution_engine", "_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl", "_iterator"),
+PYTHONS = {"_replace", "_exit", "_fields"}
+OURS = {"_options", "_session", "_run", "_spawn", "_fork", "_notebook", "_by_group", "_end", "_was_replaced"}
+OURS |= {"_HostRows", "_Layout", "_look_up", "_FusedBatchNorm"}
+TORCHS = {part for path in private_names.paths() for part in path.split(".")}
+# Only some objects have these.
+OPTIONAL = {
+    "_ddp_params_and_buffers_to_ignore",
+    "_torchdynamo_orig_callable",
+    "_orig_mod",
 }
+NOT_LIGHTNINGS = PYTHONS | OURS | TORCHS | OPTIONAL
 MIXINS = {
     HogwildMixin: ["trainer.strategy", "pytorch.strategies.DDPStrategy"],
     Communication: ["trainer.strategy", "pytorch.strategies.DDPStrategy"],
     LaunchHooks: ["trainer.strategy", "pytorch.strategies.DDPStrategy"],
     loops._Fit: ["trainer.fit_loop", "pytorch.loops._FitLoop"],
     loops._Epoch: ["trainer.fit_loop.epoch_loop", "pytorch.loops._TrainingEpochLoop"],
-    loops._Evaluation: ["trainer.fit_loop.epoch_loop.val_loop", "pytorch.loops._EvaluationLoop"],
+    evaluation.Evaluation: ["trainer.fit_loop.epoch_loop.val_loop"],
 }
 
 
@@ -96,13 +103,43 @@ def test_the_list_has_every_name_that_the_code_uses_and_no_other():
             }
             used |= {word for word in words_in(code, strings=False) & set(dir(owner)) - inherited if word[0] != "_"}
     # We use these of tensors, schedulers, the Trainer and our own classes.
-    assert used - listed() <= {"cpu", "to", "state_dict", "load_state_dict", "callback_metrics", "training", "metrics"}
+    elsewhere = (
+        "cpu to state_dict load_state_dict callback_metrics training metrics batch global_step max_steps max_epochs"
+    )
+    assert used - listed() <= set(elsewhere.split())
 
     in_mixins = list(members_of_mixins(roots))
     for owners, name in in_mixins:
         assert any(path.startswith(f"{owner}.{name}") for owner in owners for path in names.paths("2.6.0")), name
     last_parts = {path.rpartition(".")[2] for path in names.paths(L.__version__)}
     assert last_parts - words - {name for _, name in in_mixins} == set()
+
+
+def test_torchs_private_names_are_listed_and_a_missing_one_is_named(monkeypatch):
+    folders = [path.relative_to(PACKAGE) for path in (PACKAGE / "core").iterdir() if path.is_dir()]
+    code = trees([*folders, "core", "tables", "helpers", "monitor", "trainer/data"])
+    del code[PACKAGE / "core/private_names.py"]
+    imported = {part for tree in code.values() for node in ast.walk(tree) for part in imported_from_torch(node)}
+    used = set(filter(is_private, words_in(code) | imported)) - PYTHONS - OURS - OPTIONAL
+    assert used == set(filter(is_private, TORCHS))
+    monkeypatch.delattr(torch, "_foreach_copy_")
+    for build in (HogwildStrategy, FabricStrategy, lambda: Hogwild(torch.nn.Linear(1, 1))):
+        with pytest.raises(RuntimeError, match=r"needs torch\._foreach_copy_, which torch 2.* lacks.*Upgrade"):
+            build()
+
+
+def imported_from_torch(node):
+    names = ast.unparse(node) if isinstance(node, ast.Import | ast.ImportFrom) else ""
+    return re.findall(r"\w+", names) if re.match(r"\w+ torch", names) else []
+
+
+def test_no_layer_reaches_through_the_session_into_its_parts():
+    for path in PACKAGE.rglob("*.py"):
+        assert not re.findall(r"(?<!core\.)session\.\w+\.\w+", path.read_text()), path
+
+
+def test_there_are_fewer_than_a_hundred():
+    assert len(list(names.paths("2.6.0"))) < 100
 
 
 def test_fabrics_private_names_are_listed_and_a_missing_one_is_named(monkeypatch):

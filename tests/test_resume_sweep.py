@@ -1,16 +1,20 @@
 """A run that is broken at random and started again does the work of a whole one. SWEEP_SIZE sets how many."""
 
+import itertools
+import os
 import random
 from datetime import timedelta
 from typing import NamedTuple
 
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from tests.breaking import HOOKS, Breakable, Fault, broken_fit, saving
 from tests.support import Stream, assert_level, fit, hogwild, indices, sweep_seeds
 
 EPOCHS = 3
+ORDERS = itertools.count()
 RARE = ("epoch", "validation", "save_checkpoint", "train_end")
 
 
@@ -26,6 +30,9 @@ class Case(NamedTuple):
     when: dict
     max_steps: int
     faults: list[Fault]
+    own_sampler: bool
+    warm_up: int  # The steps for which a hook sets the momentum of the unused parameter.
+    later_workers: int  # Of a last run, which resumes from an epoch's end and trains one more.
 
     @classmethod
     def draw(cls, seed):
@@ -49,13 +56,12 @@ class Case(NamedTuple):
             )
         max_steps = rng.choice([-1, -1, EPOCHS * batches // accumulation - 2]) if data != "stream" else -1
         slow_rank = rng.choice([None, *range(workers)])
-        return cls(
-            workers, data, batches, accumulation, validation, options, sparse, slow_rank, when, max_steps, faults
-        )
+        drawn = workers, data, batches, accumulation, validation, options, sparse, slow_rank, when, max_steps, faults
+        return cls(*drawn, rng.random() < 0.4, rng.choice([0, 4, 9]), rng.choice([1, 2, 3, 4]))
 
     def module(self, fault=None):
         module = Dealing(self.workers * self.batches, fault, self.slow_rank, self.sparse, seconds=0.004)
-        module.case = self
+        module.case, module.order = self, next(ORDERS)
         return module
 
     def settings(self, folder):
@@ -77,12 +83,22 @@ class Dealing(Breakable):
     def train_dataloader(self):
         case, rank = self.case, self.global_rank
         if case.data in ("equal", "balanced"):
-            return indices(case.workers * case.batches, shuffle=True)
+            samples = range(case.workers * case.batches)
+            generator = torch.Generator().manual_seed(self.order)  # Each run has another, and its workers the same.
+            order = {"sampler": SubsetRandomSampler(samples, generator)} if case.own_sampler else {"shuffle": True}
+            return DataLoader(samples, **order)
         own = range(rank * case.batches, (rank + 1) * case.batches - (rank + case.batches) % case.workers * 2)
         return DataLoader(Stream(own) if case.data == "stream" else own)
 
     def val_dataloader(self):
         return indices(4)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step < self.case.warm_up:
+            self.trainer.optimizers[0].param_groups[1]["momentum"] = (self.global_step + 1) / 10
+
+    def on_train_end(self):
+        self.notes.append(self.trainer.optimizers[0].param_groups[1]["momentum"])
 
 
 @pytest.mark.parametrize("seed", sweep_seeds(6))
@@ -100,3 +116,10 @@ def test_a_run_that_is_broken_and_resumed_ends_as_a_whole_one_does(seed, tmp_pat
     assert (resumed.global_step, resumed.scheduler_steps) == (whole.global_step, whole.scheduler_steps)
     assert resumed.rates == pytest.approx(whole.rates)
     assert resumed.counts == pytest.approx(whole.counts)
+    assert {note for outcome in outcomes for note in outcome.notes} <= {min(case.warm_up, whole.global_step) / 10}
+    if case.data in ("equal", "balanced") and case.max_steps < 0 and not case.when:
+        path = max((tmp_path / "broken").glob("*.ckpt"), key=os.path.getmtime)
+        settings = {"devices": case.later_workers, "max_epochs": EPOCHS + 1, "ckpt_path": path}
+        later = fit(case.module(), **case.settings(tmp_path / "later") | settings)[0]
+        added = (torch.tensor(later.counts) - EPOCHS).round()
+        assert added.min() == 1 and added.sum() - len(added) < case.later_workers  # Shards are padded.

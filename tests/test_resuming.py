@@ -1,17 +1,20 @@
 """A resumed run trains just the samples that were left."""
 
 import math
+import random
 import re
 from datetime import timedelta
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
 from tests import format_1
 from tests.breaking import Breakable, Fault, broken_fit, saving
+from tests.dying import Logging
 from tests.support import NotingWarnings, Stream, assert_level, fit, hogwild, indices, wait_for
 
 
@@ -22,11 +25,11 @@ class Uneven(Breakable):
         super().__init__(rows, Fault("on_train_batch_start", 0, 6) if breaks else None)
 
     def on_train_batch_start(self, batch, batch_idx):
-        team = self.fault and self.trainer.strategy._session.team
+        team = self.fault and self.trainer.strategy._run.team
         if team and (self.global_rank, batch_idx) == (0, 5):
-            wait_for(lambda: team.positions()[1] == 2)
+            wait_for(lambda: team.journal.positions()[1] == 2)
         if team and (self.global_rank, batch_idx) == (1, 2):
-            wait_for(team.check)
+            wait_for(team.health.check)
 
 
 def break_and_resume(kind, loader, folder, **settings):
@@ -256,11 +259,11 @@ def test_a_hook_that_drops_the_loops_starts_a_new_run_from_the_weights(tmp_path)
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_later_format_is_refused_with_the_remedy(workers, tmp_path):
     checkpoint = torch.load(format_1.FOLDER / "epoch_end.ckpt", weights_only=True)
-    torch.save({**checkpoint, "lightning_hogwild": {"version": 3}}, tmp_path / "new.ckpt")
+    torch.save({**checkpoint, "lightning_hogwild": {"version": 4}}, tmp_path / "new.ckpt")
     error = broken_fit(
         format_1.Scheduled(), indices(16), devices=workers, max_epochs=3, ckpt_path=tmp_path / "new.ckpt"
     )
-    assert "version 3" in error and "Upgrade lightning_hogwild" in error
+    assert "version 4" in error and "Upgrade lightning_hogwild" in error
 
 
 @pytest.mark.parametrize("name", ["epoch_end", "mid_epoch", "rescue"])
@@ -270,29 +273,24 @@ def test_the_checkpoints_of_format_1_resume(name):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("collective", [None, "all_gather", "barrier"])
-def test_a_hook_that_fails_for_lack_of_batches_since_the_resume_is_a_warning(collective, tmp_path):
+def test_a_hook_that_fails_for_lack_of_batches_since_the_resume_raises_once_with_the_remedy(tmp_path):
     class Stacking(Breakable):
         def before_step(self, batch, batch_idx):
-            if self.fault and self.global_rank == 1:
-                self.trainer.strategy._session.team.wait_for_others()
             self.outputs = [*vars(self).get("outputs", []), batch]
 
         def on_train_epoch_end(self):
-            outputs = torch.stack(vars(self).pop("outputs", []))
-            {"all_gather": self.all_gather, "barrier": lambda _: torch.distributed.barrier(), None: len}[collective](
-                outputs
-            )
+            torch.stack(vars(self).pop("outputs", []))
             super().on_train_epoch_end()
 
-    assert broken_fit(Stacking(8, Fault("on_after_backward", 1, 2)), indices(8), **saving(tmp_path))
-    settings = {"max_epochs": 2, "ckpt_path": "last", **saving(tmp_path, NotingWarnings())}
-    if collective == "barrier":  # Rank 1 would wait there for ever.
-        assert "non-empty TensorList" in broken_fit(Stacking(8), indices(8), **settings)
-        return
-    resumed, _ = fit(Stacking(8), indices(8), **settings)
-    assert (resumed.counts, resumed.scheduler_steps) == ([2] * 8, [8, 2, 2])
-    assert "rank 0, which has had no batch" in resumed.notes[0]
+    def settings():
+        return {"max_epochs": 2, "ckpt_path": "last", **saving(tmp_path, Logging(tmp_path / "log"))}
+
+    module = Stacking(8, Fault("validation_step", 1, 0))
+    assert "on purpose" in broken_fit(module, indices(8), indices(2), **settings())
+    assert "non-empty TensorList" in broken_fit(Stacking(8), indices(8), indices(2), **settings())
+    assert "has had no batch since the resume" in (tmp_path / "log").read_text()
+    resumed, _ = fit(Stacking(8), indices(8), indices(2), **settings())
+    assert (resumed.counts, resumed.scheduler_steps[:2]) == ([2] * 8, [8, 2])
 
 
 def test_a_callback_that_saves_before_the_modules_last_hook_leaves_that_to_the_resumed_run(tmp_path):
@@ -319,4 +317,84 @@ def test_a_validation_by_the_clock_that_was_under_way_runs_after_the_resume(has_
 def test_another_batch_size_gets_a_warning_though_the_epoch_is_as_long(tmp_path):
     fit(Breakable(64), indices(64, 2), limit_train_batches=8, **saving(tmp_path, every_n_train_steps=5))
     settings = {"limit_train_batches": 8, "ckpt_path": next(tmp_path.iterdir()), "callbacks": [NotingWarnings()]}
-    assert "skipped or repeated" in fit(Breakable(64), indices(64), **settings)[0].notes[0]
+    assert "About 10 samples of that epoch will be repeated" in fit(Breakable(64), indices(64), **settings)[0].notes[0]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("kind", [WeightedRandomSampler, SubsetRandomSampler])
+def test_a_sampler_of_the_users_goes_on_into_the_next_epoch_and_is_told_of_it(kind, tmp_path):
+    class Sampler(kind):
+        def set_epoch(self, epoch):
+            self.epochs = [*vars(self).get("epochs", []), epoch]
+
+    class Sampling(Uneven):
+        def train_dataloader(self):
+            self.sampler = Sampler(*([range(24)] if kind is SubsetRandomSampler else [[1] * 24, 24, False]))
+            return indices(24, sampler=self.sampler)
+
+        def on_train_end(self):
+            self.notes.append(self.sampler.epochs)
+
+    resumed, _ = break_and_resume(Sampling, lambda: None, tmp_path, max_epochs=2)
+    assert (resumed.counts, resumed.notes) == ([2] * 24, [[0, 1]])
+
+
+def test_a_stream_with_a_shuffle_buffer_gives_each_sample_once_or_a_warning(tmp_path):
+    class Buffered(IterableDataset):
+        def __init__(self, rank):
+            self.samples = range(rank, 48, 2)
+
+        def __iter__(self):
+            buffer = []
+            for sample in (*self.samples, *[None] * 7):
+                buffer += [] if sample is None else [sample]
+                if len(buffer) == 8 or sample is None:
+                    yield buffer.pop(random.randrange(len(buffer)))
+
+    class Streaming(Uneven):
+        def train_dataloader(self):
+            L.seed_everything(1)
+            return DataLoader(Buffered(self.global_rank))
+
+    resumed, _ = break_and_resume(lambda **options: Streaming(48, **options), lambda: None, tmp_path)
+    assert resumed.counts != [1] * 48
+    assert re.search("repeated and as many skipped.*state_dict", resumed.notes[0])
+
+
+def test_a_position_that_the_module_saves_for_all_ranks_gets_a_true_warning_and_the_remedy(tmp_path):
+    class ByHand(Uneven):
+        start = trained = 0
+
+        def before_step(self, batch, batch_idx):
+            self.trained += 1
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["position"] = self.trained
+
+        def on_load_checkpoint(self, checkpoint):
+            self.start = checkpoint["position"]
+
+        def train_dataloader(self):
+            return DataLoader(Stream(range(self.global_rank, 24, 2)[self.start :]))
+
+    _, behind = break_and_resume(ByHand, lambda: None, tmp_path)
+    assert behind.counts.count(0) == 6 - 2
+    assert re.search("^2 batches.*rank 0's, after 6 batches.*skips or repeats.*`load_state_dict`", behind.notes[0])
+
+
+def test_a_larger_batch_is_told_the_true_number_of_samples_that_it_skips(tmp_path):
+    fit(Breakable(96), indices(96), max_steps=13, **saving(tmp_path, every_n_train_steps=13))
+    settings = {"ckpt_path": tmp_path / "epoch=0-step=13.ckpt", "callbacks": [NotingWarnings()]}
+    resumed, _ = fit(Breakable(96), indices(96, 4), **settings)
+    assert resumed.counts.count(0) == 70
+    assert "About 70 samples of that epoch will be skipped" in resumed.notes[0]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("strategy", ["auto", None])
+def test_one_device_skips_nothing_after_a_rescue_in_an_epochs_last_validation(strategy, tmp_path):
+    loaders, module = (indices(16), indices(2)), Breakable(16, Fault("validation_step", 1, 0))
+    assert broken_fit(module, *loaders, max_epochs=2, **saving(tmp_path))
+    (path,) = tmp_path.iterdir()
+    (resumed,) = fit(Breakable(16), *loaders, strategy=strategy, devices=1, max_epochs=2, ckpt_path=path)
+    assert resumed.counts == [2] * 16

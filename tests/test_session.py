@@ -36,7 +36,7 @@ class Counting(nn.Module):
 
     def step(self, session):
         self.optimizer.zero_grad()
-        (-self.weight[session.team.rank].sum()).backward()
+        (-self.weight[dist.get_rank()].sum()).backward()
         with writing:
             self.optimizer.step()
         session.step()
@@ -171,7 +171,7 @@ def test_gloos_threads_free_no_tensor_of_ours():
             for _ in range(300):
                 memory = array("f", [1])
                 weakref.finalize(memory, lambda: threads.add(threading.current_thread().name))
-                session.team.add_up(torch.frombuffer(memory, dtype=torch.float32))
+                session._team.add_up(torch.frombuffer(memory, dtype=torch.float32))
                 del memory
                 time.sleep(1e-4)
         return threads
@@ -182,7 +182,7 @@ def test_gloos_threads_free_no_tensor_of_ours():
 def test_workers_gather_objects_of_any_sizes():
     def run(rank):
         with Session(Options(), CPU) as session:
-            return [session.team.gather(b"x" * size * rank) for size in sizes]
+            return [session._team.gather(b"x" * size * rank) for size in sizes]
 
     sizes = [0, *range(2025, 2055), 100_000]
     assert run_ranks(run) == [[[b"", b"x" * size] for size in sizes]] * 2

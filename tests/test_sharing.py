@@ -58,7 +58,7 @@ class InOrder(L.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if trainer.global_rank == 1 and trainer.is_last_batch:
             module.turn.release()
-            trainer.strategy._session.team.wait_for_others()
+            trainer.strategy._run.team.roll_calls.wait_for_others()
             module.turn.acquire()
 
 

@@ -17,6 +17,7 @@ from tests.support import Validating, fit, hogwild, indices, trainer
 pytestmark = pytest.mark.oldest
 
 STEP_HOOKS = ("training_step", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+OF_TORCH = ("torch.nn", "torch.optim", "torch.utils.data", "torch._tensor", "torch.distributed.distributed_c10d")
 SEE_THE_LOSS = ("on_before_backward", "backward")
 
 
@@ -127,6 +128,7 @@ def test_only_the_functions_without_an_instance_are_patched_for_the_process_and_
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", NODE_RANK="0")
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
         fitter, module = trainer("hogwild"), Looking(4)
+        module.configure_optimizers()  # torch wraps the class's `step` when it builds the first of them.
         before = of_libraries(), of_trainer(fitter)
         fitter.fit(module, indices(4))
         assert {name for key, name in changed(before[0], module.during[0])} == {
@@ -141,7 +143,7 @@ def test_only_the_functions_without_an_instance_are_patched_for_the_process_and_
     def changed(before, after):
         return [key for key in before.keys() | after.keys() if before.get(key) is not after.get(key)]
 
-    loaded = {name for name in sys.modules if name.startswith(("lightning.", "torchmetrics.metric"))}
+    loaded = {name for name in sys.modules if name.startswith(("lightning.", "torchmetrics.metric", *OF_TORCH))}
     port = free_port()
     run_forked(lambda: run(0, port), lambda: run(1, port))
 

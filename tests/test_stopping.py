@@ -35,7 +35,7 @@ def test_a_stop_on_one_rank_stops_all_and_a_laggard_trains_no_further(stopper):
         def before_step(self, batch, batch_idx):
             if self.global_rank != stopper:
                 asked.wait(30)
-                wait_for(lambda: self.trainer.strategy._session.team.called)
+                wait_for(lambda: self.trainer.strategy._run.team.roll_calls.called)
             elif batch_idx == 9:
                 self.trainer.should_stop = True
                 asked.set()
@@ -105,7 +105,7 @@ def test_under_manual_optimisation_a_laggard_takes_the_leaders_steps_and_schedul
         def on_train_batch_start(self, batch, batch_idx):
             self.notes.append(batch_idx)
             if self.global_rank == 1:
-                wait_for(lambda: self.trainer.strategy._session.team.called)
+                wait_for(lambda: self.trainer.strategy._run.team.roll_calls.called)
 
         def training_step(self, batch, batch_idx):
             for _ in range(2):

@@ -25,6 +25,7 @@ from tests.scripts import ROOT, python
 from tests.support import NotingWarnings, Stream, assert_level, fit, hogwild, indices, trainer
 
 SAMPLES, VALIDATION = 48, 21
+PATIENCE = timedelta(seconds=3)
 KILL = Fault("training_step", 2, 16, "SIGKILL")  # In the second epoch.
 
 
@@ -70,11 +71,11 @@ def test_a_worker_that_hangs_crashes_or_is_terminated_is_gone_before_the_run_end
             self.notes.append(self.is_running(1))
 
     module, log = Checking(SAMPLES, [Fault("training_step", 1, 16, how)]), Logging(tmp_path / "log")
-    options = {"timeout": timedelta(seconds=5)} if how in ("hang", "SIGSTOP") else {}
+    options = {"timeout": PATIENCE} if how in ("hang", "SIGSTOP") else {}
     outcomes = survive(module, options=options, callbacks=[log], devices=3, max_epochs=2)
     assert_lost_at_most(outcomes[0], [0, 1])
     assert outcomes[0].notes[-1] is False
-    cause = {"SIGSEGV": "died without a word", "SIGTERM": "received SIGTERM"}.get(how, "made no progress for 5 s")
+    cause = {"SIGSEGV": "died without a word", "SIGTERM": "received SIGTERM"}.get(how, "made no progress for 3 s")
     assert f"rank 1 {cause}" in log.path.read_text()
 
 
@@ -203,16 +204,37 @@ def test_a_death_below_the_minimum_ends_the_job_with_a_rescue_file_and_both_caus
         (Fault("training_step", 0, 3), "broken on purpose"),
         (Fault("training_step", 0, 3, "SIGKILL"), "process 0 terminated with signal SIGKILL"),
         (Fault("training_step", 0, 3, "SIGTERM"), "process 0 terminated with exit code 143"),
-        (Fault("training_step", 0, 3, "hang"), "rank 0 made no progress for 5 s"),
+        (Fault("training_step", 0, 3, "hang"), "rank 0 made no progress for 3 s"),
     ],
 )
 def test_rank_0s_death_ends_the_job_with_a_rescue_file(fault, words, tmp_path):
-    strategy = hogwild(min_workers=1, **({"timeout": timedelta(seconds=5)} if fault.how == "hang" else {}))
+    strategy = hogwild(min_workers=1, **({"timeout": PATIENCE} if fault.how == "hang" else {}))
     settings = {"devices": 3, "limit_val_batches": 0}
     error = broken_fit(Mortal(SAMPLES, [fault]), indices(SAMPLES), strategy=strategy, **settings, **saving(tmp_path))
     assert words in error
     (path,) = tmp_path.glob("rescue*")
     assert fit(Mortal(SAMPLES), indices(SAMPLES), ckpt_path=path, **settings)[0].counts == [1] * SAMPLES
+
+
+def test_the_job_ends_when_rank_0_is_stopped(tmp_path):
+    module, strategy = (
+        Mortal(SAMPLES, [Fault("training_step", 0, 5, "SIGSTOP")]),
+        hogwild(min_workers=1, timeout=PATIENCE),
+    )
+    settings = saving(tmp_path, log := Logging(tmp_path / "log"))
+    assert broken_fit(module, indices(SAMPLES), strategy=strategy, limit_val_batches=0, **settings)
+    assert "rank 0 made no progress" in log.path.read_text()
+    assert len(list(tmp_path.glob("rescue*"))) == 1
+
+
+def test_an_error_of_the_workers_own_is_survived_whatever_its_words():
+    class Downloading(Mortal):
+        def before_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 3):
+                raise RuntimeError("https://example.org/gloo: Connection reset by peer")
+
+    (outcome,) = survive(Downloading(SAMPLES), options={"min_workers": 1}, devices=2, max_epochs=1)
+    assert_lost_at_most(outcome, [1])
 
 
 @pytest.mark.parametrize("local_copy", [False, True])

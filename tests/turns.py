@@ -15,6 +15,7 @@ class Worker:
     """A local copy of every tensor in the arena. Unless `trained`, it has no optimizer. It is its own `Team`."""
 
     node = SimpleNamespace(rank=0, size=1)
+    health = SimpleNamespace(keep_waiting_for_lock=lambda seconds: True)
 
     def __init__(self, arena, team, merge="auto", trained=True, overlap=None, device="cpu", pinned=False, workers=2):
         self.store = {name: arena.shared(name).to(device, copy=True).requires_grad_() for name in arena.specs}
@@ -25,9 +26,6 @@ class Worker:
         self.copies = DenseCopies(layout, arena.locks, self, overlap, pinned=pinned)
         self.copies.pull()
         team.append(self)
-
-    def keep_waiting_for_lock(self, seconds):
-        return True
 
     def merged(self, is_whole):
         pass

@@ -2,13 +2,17 @@
 
 from lightning_hogwild.core.frozen.checksums import digest
 from lightning_hogwild.core.loop import Loop
+from lightning_hogwild.core.nodes.mirror import Tickets
 from lightning_hogwild.core.options import Options, check_count
+from lightning_hogwild.core.private_names import require_private_names_of_torch
 from lightning_hogwild.core.session import Session
 from lightning_hogwild.core.workers.decision import Action, Decision, Report
-from lightning_hogwild.core.workers.journal import Entry
+from lightning_hogwild.core.workers.gathering import dumps
+from lightning_hogwild.core.workers.journal import Entry, Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
 from lightning_hogwild.core.workers.roster import Roster
 from lightning_hogwild.core.workers.team import Team, WorkerStats
+from lightning_hogwild.core.workers.transport import Transport
 
 __all__ = [
     "Action",
@@ -16,12 +20,17 @@ __all__ = [
     "Entry",
     "LeadLimit",
     "Loop",
+    "Marks",
     "Options",
     "Report",
     "Roster",
     "Session",
     "Team",
+    "Tickets",
+    "Transport",
     "WorkerStats",
     "check_count",
     "digest",
+    "dumps",
+    "require_private_names_of_torch",
 ]

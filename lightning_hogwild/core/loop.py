@@ -20,6 +20,7 @@ from lightning_hogwild.core.copies.subclasses import is_opaque
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.session import Session
 from lightning_hogwild.core.workers.lead import LeadLimit
+from lightning_hogwild.core.workers.team import Team
 
 _MOST_UNTOLD = 100  # Optimizer steps without a call of `step`.
 _STUCK_FOR = 3.0  # Seconds. Workers hear of each other's collectives a little late.
@@ -38,7 +39,9 @@ class Loop:
     """
 
     def __init__(self, options: Options, device: torch.device, node: int | str, timeout: timedelta | None) -> None:
-        self._session = session = Session(options, device, node_rank=node, timeout=timeout)
+        self._team = Team(node, timeout)
+        self._session = session = Session(options, device, self._team)
+        self._module = nn.Module()
         self.optimizers: list[Optimizer] = []  # Add to it within a meeting point.
         self.steps_since_meeting = 0
         self._untold_steps = 0  # Optimizer steps since `step` was last called.
@@ -48,7 +51,7 @@ class Loop:
         self._inherited: list[tuple[Tensor, Tensor]] = []  # A tensor, and the memory that it came with.
         self._limit = None
         if options.max_lead not in (None, math.inf):
-            self._limit = LeadLimit(options.max_lead, 1, 0, [math.inf] * session.team.size)
+            self._limit = LeadLimit(options.max_lead, 1, 0, [math.inf] * self._team.size)
         self._undo = ExitStack()
         self._undo.callback(session.close)
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_any_optimizer))
@@ -59,6 +62,7 @@ class Loop:
 
     def share(self, module: nn.Module) -> None:
         """Gives all workers rank 0's weights. Call it within a meeting point, and again if the module has grown."""
+        self._module = module
         self._take_own_memory(module)
         self._session.share(module)
 
@@ -91,7 +95,7 @@ class Loop:
         self.steps_since_meeting += 1
         self._untold_steps, self._was_told = 0, True
         if self._limit:
-            session.team.set_position(self.steps_since_meeting)
+            self._team.journal.set_position(self.steps_since_meeting)
             session.keep_within(self._limit)
 
     def end(self, error: BaseException | None) -> None:
@@ -101,7 +105,7 @@ class Loop:
             error = None
         with self._undo:
             if error is None and not dist.is_initialized():  # The user has destroyed the group, so nobody can meet.
-                session.team.set_position(sys.maxsize)
+                self._team.journal.set_position(sys.maxsize)
                 session.flush()
                 return
             try:
@@ -115,7 +119,7 @@ class Loop:
                 if own is not error:
                     raise
                 return
-        for tensor, memory in self._inherited if session.team.node.rank == 0 else ():
+        for tensor, memory in self._inherited if self._team.node.rank == 0 else ():
             if memory.shape == tensor.shape:
                 memory.copy_(tensor.detach())
 
@@ -132,21 +136,21 @@ class Loop:
         session = self._session
         self._steps_for.clear()
         self.steps_since_meeting = self._untold_steps = 0
-        session.team.set_position(0)
+        self._team.journal.set_position(0)
         self._wait_for_all(f"the end of {name}")
         with torch.inference_mode(False):  # An optimizer can't update tensors that were made in that mode.
             session.start(self.optimizers, own_rng=False)
 
     def _wait_for_all(self, name: str) -> None:
-        team, stuck_since = self._session.team, math.inf
+        team, stuck_since = self._team, math.inf
 
         def is_stuck() -> bool:
             nonlocal stuck_since
-            stuck = set(team.stuck_in_collective()) & set(team.absent())
+            stuck = set(team.roll_calls.stuck_in_collective()) & set(team.roll_calls.absent())
             stuck_since = min(stuck_since, time.monotonic()) if stuck else math.inf
             return time.monotonic() - stuck_since > _STUCK_FOR
 
-        if (names := team.roll_call(lambda: name, is_stuck)) is None:
+        if not (names := team.roll_calls.report(lambda: name, is_stuck)):
             raise RuntimeError(
                 f"Rank {team.rank} waits at {name}, but another rank waits in a collective that this one never "
                 "called. All workers must come to the same meeting points and collectives, in the same order. If "
@@ -170,7 +174,7 @@ class Loop:
         """The known optimizers that this one steps for: itself, or one that wraps it."""
         if (owners := self._steps_for.get(optimizer)) is None:
             own = _ids([optimizer])
-            shared = own & {id(parameter) for parameter in self._session.model.module.parameters()}
+            shared = own & {id(parameter) for parameter in self._module.parameters()}
             if shared - _ids(self.optimizers) and optimizer not in self.optimizers:
                 raise RuntimeError(
                     f"{type(optimizer).__name__} trains the shared model, but Hogwild doesn't know this optimizer. "

@@ -86,7 +86,7 @@ class SharedModel:
 
     def write_on_rank_zero(self, function: Callable[[], None]) -> None:
         """Lets the function write the aliases in the shared model itself, to copy no page. All workers call it."""
-        self._team.barrier()
+        self._team.roll_calls.barrier()
         if self._team.rank == 0:
             self.arena.make_shared()
             function()
@@ -211,7 +211,7 @@ class SharedModel:
             self._needs_new_arena(refs), self._may_be_dormant(self.refs if refs is None else refs), has_opaque
         )
         # This also waits for all workers before the first write, which their private windows would show.
-        reports = team.wait_and_gather(own).values()
+        reports = team.roll_calls.gather(own).values()
         dormant = set.intersection(*(report.may_be_dormant for report in reports))
         if any(report.needs_new_arena for report in reports) or dormant != self.arena.dormant:
             refs = adopt_layout(self.module, self.device, team)
@@ -228,7 +228,7 @@ class SharedModel:
             for name, value in values.items():
                 arena.write(name, value)
         self._to_nodes(arena)
-        team.barrier()
+        team.roll_calls.barrier()
         arena.make_shared()
         if refs is not None:
             self._map(refs, arena)
@@ -252,7 +252,7 @@ class SharedModel:
         arena = Arena(specs, team.node.rank, team.node.gather, unpinned=unpinned, dormant=dormant)
         self.exchanger.move_to(arena)
         self.frozen = FrozenParameters(arena, self.exchanger, team)
-        team.barrier()
+        team.roll_calls.barrier()
         return arena
 
     def _map(self, refs: dict[str, TensorRef], arena: Arena) -> None:

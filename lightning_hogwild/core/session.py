@@ -3,25 +3,24 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
 from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.nodes.link import Link
-from lightning_hogwild.core.nodes.mirror import Mirror, StoreTickets
+from lightning_hogwild.core.nodes.mirror import Mirror, StoreTickets, Tickets
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrite
 from lightning_hogwild.core.optim.guards import refusing_ddp
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.rank_zero import sync_module
 from lightning_hogwild.core.stepping import Stepper
-from lightning_hogwild.core.workers.deaths import Deaths
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
+from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
 from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.supervisor import Supervisor
@@ -46,7 +45,7 @@ class Session:
     A worker is in one of two states. While **training**, it goes at its own pace, and its updates reach the shared
     model. At a **meeting point**, all workers hold the same weights in private memory, and all go on with what rank 0
     holds when it ends. A session begins at one. Every worker must call :meth:`share`, :meth:`start`,
-    :meth:`enter_meeting`, ``model.broadcast`` and :meth:`finish`, since those wait for the others.
+    :meth:`enter_meeting`, :meth:`broadcast` and :meth:`finish`, since those wait for the others.
     """
 
     launching = staticmethod(divided_threads)
@@ -56,19 +55,19 @@ class Session:
         self,
         options: Options,
         device: torch.device,
+        team: Team | None = None,
         *,
-        node_rank: int | str = 0,
-        timeout: timedelta | None = None,
         before_exit: Callable[[], object] = lambda: None,
     ) -> None:
-        """``before_exit`` runs if a fault forces this process to exit without unwinding."""
+        """It closes the ``team``. ``before_exit`` runs if a fault forces this process to exit without unwinding."""
         self._options, self._device = options, device
         if has_streams(device):  # Or leaving a side stream would go back to the first card, and make a context there.
             torch.get_device_module(device).set_device(device)
-        self.team = team = Team(node_rank, timeout, options.min_workers)
+        self._team = team = team or Team(min_workers=options.min_workers)
         self._devices = team.gather(str(device))
-        self.stats, self.rng = team.stats, WorkerRNG(team.rank, device)
-        self.tickets = StoreTickets(team.gather) if team.node.count > 1 else team.control
+        self.stats, self._rng = team.stats, WorkerRNG(team.rank, device)
+        self.worker_init_fn = self._rng.worker_init_fn
+        self.tickets: Tickets = StoreTickets(team.gather) if team.node.count > 1 else team.control
         self.training = self.failed = False
         self._model: SharedModel | None = None
         self._while_shared = ExitStack()
@@ -77,13 +76,12 @@ class Session:
         self._optimizer_state = SharedOptimizerState(
             team, options.share_optimizer_state, host_tables=options.host_tables
         )
-        self.deaths = Deaths(team, timeout)
-        self._link, self._supervisor = Link(team, options.merge), Supervisor(team, self.deaths, before_exit)
+        self._link, self._supervisor = Link(team, options.merge), Supervisor(team, before_exit)
         self._undo = undo = ExitStack()
         undo.callback(team.close)
         if team.node.count > 1:
             undo.callback(Mirror(team.control, team.node).close)
-        undo.callback(team.leave)
+        undo.callback(team.health.leave)
         undo.enter_context(self._supervisor.watching())
         undo.enter_context(divided_threads(team.node.size))
         undo.enter_context(tuned_allocators())
@@ -115,20 +113,38 @@ class Session:
         assert self._model is not None, "No module is shared."
         return self._model
 
+    @property
+    def has_trained(self) -> bool:
+        return self._model is not None and self._model.has_trained
+
+    def is_finite(self) -> bool:
+        return not self.model.non_finite.find()
+
+    def weights_on_host(self) -> tuple[dict[int, Tensor], dict[int, int]]:
+        """The shared model's tensors, and the digests of frozen ones. Both are by the id of the module's tensor."""
+        return self.model.on_host(), self.model.digests()
+
+    def broadcast(self) -> None:
+        """At a meeting point, gives all workers rank 0's weights."""
+        self.model.broadcast()
+
+    def use_own_rng(self) -> None:
+        self._rng.use_own()
+
     def sync_with_rank_zero(self, module: nn.Module) -> None:
         """Gives every worker's module rank 0's values, and shares nothing."""
-        sync_module(module, self.team)
+        sync_module(module, self._team)
 
     def share(self, module: nn.Module) -> None:
         """Makes the shared model from rank 0's module, and gives all workers its values. Call it again if it grows."""
         initialise = materialise(module) if self._options.host_tables else None
         if self._model is None:
-            self._model = SharedModel(module, self.team, self._options, self._device, self._link.broadcast)
-            self._stepper = Stepper(self._model, self.team, self._foreign, self._optimizer_state)
+            self._model = SharedModel(module, self._team, self._options, self._device, self._link.broadcast)
+            self._stepper = Stepper(self._model, self._team, self._foreign, self._optimizer_state)
             self._while_shared.enter_context(refusing_ddp(module))
         else:
             self._model.broadcast(with_unsaved_buffers=True)
-        if self._options.host_tables and any(self.team.gather(initialise is not None)):
+        if self._options.host_tables and any(self._team.gather(initialise is not None)):
             self._model.write_on_rank_zero(initialise or (lambda: None))
 
     def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True, position: int | None = 0) -> None:
@@ -143,18 +159,18 @@ class Session:
         awake = {name: ref for name, ref in model.refs.items() if name not in model.arena.dormant}
         self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), awake, model.aliased_names)
         self._link.start(model.arena, model.refs, model.exchanger.dirty_rows, model.stepped_names)
-        self.team.barrier()  # A fast worker must not train while another still reads the shared model.
+        self._team.roll_calls.barrier()  # A fast worker must not train while another still reads the shared model.
         if first:  # The parameters have moved, and the heap would keep their old memory for good.
             return_free_memory()
         self.training = True
         if own_rng:
-            self.rng.use_own()
+            self._rng.use_own()
 
     def announce(self, optimizers: Sequence[Optimizer]) -> None:
         """Rank 0 prints one line that says what is running."""
-        if self.team.rank == 0:
+        if self._team.rank == 0:
             how = self.model.describe(may_overwrite(optimizers, self.model.module))
-            machines = f" of {self.team.node.count} machines" if self.team.node.count > 1 else ""
+            machines = f" of {self._team.node.count} machines" if self._team.node.count > 1 else ""
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
 
@@ -173,29 +189,29 @@ class Session:
         then leaves alone the parameters of the optimizers that haven't ``stepped``.
         """
         self._stepper.after_batch(optimized=optimized, stepped=stepped)
-        self.team.check()
+        self._team.health.check()
 
-    def mark(self, mark: int) -> None:
-        """Call it right after an update. The team's journal shows the mark once that is in the shared model."""
-        self._stepper.mark(mark)
+    def mark(self, marks: Marks) -> None:
+        """Call it right after an update. The team's journal shows the marks once that is in the shared model."""
+        self._stepper.mark(marks)
 
     def keep_within(self, limit: LeadLimit) -> bool:
         """Waits before a batch while this worker is too far ahead. Returns False if it must go to a roll call first.
 
         A worker that waits at a roll call holds nobody back, and nor does one whose collective needs this batch.
         """
-        team = self.team
+        team = self._team
 
         def behind() -> list[int]:
-            ranks = limit.holding_back(team.rank, team.positions(), team.absent())
-            return [] if ranks and team.stuck_in_collective() else ranks
+            ranks = limit.holding_back(team.rank, team.journal.positions(), team.roll_calls.absent())
+            return [] if ranks and team.roll_calls.stuck_in_collective() else ranks
 
         if not behind():
             return True
         start = time.perf_counter()
-        team.wait_while(behind, lambda: team.called, "at its `max_lead`")
+        team.health.wait_while(behind, lambda: team.roll_calls.called, "at its `max_lead`")
         self.stats.waiting += time.perf_counter() - start
-        return not team.called
+        return not team.roll_calls.called
 
     def flush(self, *, before_meeting: bool = False) -> None:
         """Brings all of this worker's changes to the shared model, and takes the others'. Waits only for locks.
@@ -214,13 +230,13 @@ class Session:
     def roll_call(self, report: Callable[[], Report], give_up: Callable[[], object]) -> Decision | None:
         """Waits for all workers, and decides on their reports. Returns None if ``give_up()`` came true before."""
         if report().must_call:
-            self.team.call()
-        reports = self.team.roll_call(report, give_up)
-        return None if reports is None else decide(reports)
+            self._team.roll_calls.call()
+        reports = self._team.roll_calls.report(report, give_up)
+        return decide(reports) if reports else None
 
     def enter_meeting(self) -> None:
         """Starts a meeting point. Every worker must have flushed, and waited for the others after that."""
-        self.rng.use_common()
+        self._rng.use_common()
         self.training = False
         self._stepper.stop()
         self.model.end_training()
@@ -241,8 +257,8 @@ class Session:
         """Ends at a meeting point, so that no worker reports a success while another may still fail."""
         if self.training:
             self._meet()
-        self.team.wait_for_all()
-        self.deaths.summarise()
+        self._team.roll_calls.wait_for_all()
+        self._team.deaths.summarise()
 
     def exit_if_others_go_on(self, error: BaseException) -> None:
         """Call it before :meth:`fail`. If the others can go on without this worker, it flushes and ends the process."""
@@ -253,7 +269,7 @@ class Session:
         error, self.failed = self._supervisor.record(error), True
         with suppress(Exception):  # This may be the very thing that failed.
             self._flush_if_training()
-        self.team.stop()
+        self._team.health.stop()
         return error
 
     def report_sigterm(self) -> None:
@@ -267,7 +283,7 @@ class Session:
         # After a CUDA error every use of the device raises again, which would hide the first error.
         ignored = (RuntimeError,) if self.failed else ()
         with suppress(*ignored):
-            self.rng.use_common()
+            self._rng.use_common()
         self._foreign.release()
         if model is not None:
             self._stepper.release()
@@ -286,7 +302,7 @@ class Session:
 
     def _meet(self) -> None:
         self.flush(before_meeting=True)
-        self.team.barrier()
+        self._team.roll_calls.barrier()
         self.enter_meeting()
 
     def _flush_if_training(self) -> None:

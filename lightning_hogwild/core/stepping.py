@@ -21,6 +21,7 @@ from lightning_hogwild.core.optim.foreign import ForeignOptimizers, is_foreign, 
 from lightning_hogwild.core.optim.guards import refusing_collectives
 from lightning_hogwild.core.optim.hooks import Call, after_gradients, register_first_post_hook, wrapping_step
 from lightning_hogwild.core.optim.state import SharedOptimizerState
+from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.team import Team
 
 _BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients.
@@ -68,8 +69,8 @@ class Stepper:
         if self._is_training and not self._is_wrapped:
             self._wrap()
 
-    def mark(self, mark: int) -> None:
-        self._exchanger.mark(mark, is_counted=self._updates_in_batch > 0)
+    def mark(self, marks: Marks) -> None:
+        self._exchanger.mark(marks, is_counted=self._updates_in_batch > 0)
 
     def flush(self, *, may_hold: bool) -> None:
         """With ``may_hold``, a jump may wait for the other workers until :meth:`stop`."""
@@ -87,7 +88,7 @@ class Stepper:
         if self._edits.holds_jump:
             self.flush(may_hold=False)
         self._unwrap()  # Some optimizers save all their attributes.
-        steps = self._exchanger.steps + self._team.others_steps()
+        steps = self._exchanger.steps + self._team.journal.others_steps()
         keeps = not self._exchanger.is_interrupted and self._constraints.is_fresh(self._steps_seen, steps)
         with self._foreign.following(self._model), self._edits.flushing(may_hold=False, keeps_constrained=keeps):
             self._exchanger.pull(training=True)

@@ -29,6 +29,17 @@ def preceded(owner: object, name: str, first: Callable[[], None]) -> AbstractCon
     return replaced(owner, name, both)
 
 
+def followed(owner: object, name: str, last: Callable[[], None]) -> AbstractContextManager[None]:
+    """Runs ``last`` after each call of one object's method that doesn't raise, for a while."""
+    method = getattr(owner, name)
+
+    def both(*args: Any, **kwargs: Any) -> None:
+        method(*args, **kwargs)
+        last()
+
+    return replaced(owner, name, both)
+
+
 @contextmanager
 def subclassed(instance: Any, *mixins: type, **attributes: object) -> Iterator[None]:
     """Puts ``mixins`` in front of one object's class for a while. The name stays, since profilers report it."""

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
 from lightning_hogwild import tables
-from lightning_hogwild.core import Options
+from lightning_hogwild.core import Options, require_private_names_of_torch
 from lightning_hogwild.helpers.batchnorm import synchronised_forward
 
 TESTED = ("2.5", "2.6")  # Releases of Lightning.
@@ -27,6 +27,7 @@ def require_supported_system() -> None:
             "Hogwild needs POSIX shared memory and file locks, which Windows lacks. Run it under WSL, or pass "
             "`strategy='ddp'`: LearningRateScaler and SyncBatchNormPlugin work there."
         )
+    require_private_names_of_torch()
 
 
 def choose_start_method(name: str | None) -> str:

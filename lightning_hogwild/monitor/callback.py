@@ -11,7 +11,7 @@ from lightning_hogwild.monitor.batches import count_samples
 from lightning_hogwild.monitor.figures import Figures, summarise
 from lightning_hogwild.monitor.lockstep import separate_waiting
 from lightning_hogwild.monitor.shards import InputSampler, largest_difference
-from lightning_hogwild.monitor.situation import Situation, ddp_wrapper, hogwild_session
+from lightning_hogwild.monitor.situation import Situation, ddp_wrapper, hogwild_team
 from lightning_hogwild.monitor.stopwatch import Stopwatch, extrapolate, synchroniser
 from lightning_hogwild.monitor.table import format_report
 
@@ -103,8 +103,8 @@ class _Run:
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._trainer = trainer
-        self._session = hogwild_session(trainer)
-        self._stats = self._session.stats if self._session else None
+        self._team = hogwild_team(trainer)
+        self._stats = self._team.stats if self._team else None
         self._synchronise = synchroniser(trainer.strategy.root_device)
         self._totals: list[Figures] = []
         self._batches = self._step_before = 0
@@ -137,7 +137,7 @@ class _Run:
             return {}
         self._totals = [a + b for a, b in zip(self._totals, workers, strict=True)] if self._totals else workers
         summaries = summarise(workers, staleness=self._stats is not None)
-        if self._session and self._session.team.may_lose_workers:
+        if self._team and self._team.health.may_lose_workers:
             dead = self._dead()
             summaries = [
                 {"alive": 0.0} if rank in dead else {**row, "alive": 1.0} for rank, row in enumerate(summaries)
@@ -152,15 +152,15 @@ class _Run:
         if not can_judge(self._totals):
             notes = ["This run was too short to judge."]
         if dead := self._dead():
-            deaths = map(str, self._session.deaths.survived if self._session else ())
+            deaths = map(str, self._team.deaths.survived if self._team else ())
             notes = [*deaths, "A dead worker's figures lack the epoch in which it died.", *notes]
         return format_report(self._totals, notes, staleness=self._stats is not None, dead=dead)
 
     def _dead(self) -> set[int]:
-        return set(range(self._trainer.world_size)) - set(self._session.team.living) if self._session else set()
+        return set(range(self._trainer.world_size)) - set(self._team.living) if self._team else set()
 
     def _gather(self, item: T, *, for_the_dead: T) -> list[T]:
-        if self._session:  # Hogwild's own traffic uses gloo.
-            items = self._session.team.gather_by_rank(item)
+        if self._team:  # Hogwild's own traffic uses gloo.
+            items = self._team.gather_by_rank(item)
             return [items.get(rank, for_the_dead) for rank in range(self._trainer.world_size)]
         return gather_from_ranks(item) if self._trainer.world_size > 1 else [item]

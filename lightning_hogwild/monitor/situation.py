@@ -6,8 +6,8 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from lightning_hogwild.core import Session
-from lightning_hogwild.trainer.epoch.balance import obstacle_to_balance
+from lightning_hogwild.core import Team
+from lightning_hogwild.trainer.data.balance import obstacle_to_balance
 from lightning_hogwild.trainer.strategy import HogwildMixin
 
 
@@ -32,8 +32,9 @@ class Situation:
         )
 
 
-def hogwild_session(trainer: Any) -> Session | None:
-    return trainer.strategy._session if isinstance(trainer.strategy, HogwildMixin) else None
+def hogwild_team(trainer: Any) -> Team | None:
+    run = trainer.strategy._run if isinstance(trainer.strategy, HogwildMixin) else None
+    return run.team if run else None
 
 
 def ddp_wrapper(trainer: Any) -> DistributedDataParallel | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core import Roster, Team
+from lightning_hogwild.core import Transport
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class _Done(NamedTuple):
     item: Any
 
 
-def gather_when_done(team: Team, item: T) -> list[T]:
+def gather_when_done(team: Transport, item: T) -> list[T]:
     """Every rank's ``item``, once all have come to this call."""
     while True:
         answers = team.gather(_Done(item))
@@ -29,13 +29,13 @@ def gather_when_done(team: Team, item: T) -> list[T]:
             return [answer.item for answer in answers]
 
 
-def all_ranks_match(team: Team, tensor: Tensor) -> bool:
+def all_ranks_match(team: Transport, tensor: Tensor) -> bool:
     """Whether every rank brings a tensor of this shape and type, so that a plain collective can follow."""
     own = (tensor.shape, tensor.dtype)
     return all(answer == own for answer in team.gather(own))
 
 
-def gather_tensors(team: Team | Roster, tensor: Tensor) -> list[Tensor]:
+def gather_tensors(team: Transport, tensor: Tensor) -> list[Tensor]:
     """The tensors of the ranks that bring one, in rank order. Empty ones count only if all are empty."""
     answers = team.gather(tensor.detach().to("cpu", copy=True))
     parts = [answer.to(tensor.device) for answer in answers if isinstance(answer, Tensor)]

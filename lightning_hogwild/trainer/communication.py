@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hogwild.core import Options, Roster, Team
+from lightning_hogwild.core import Options, Roster, Team, Transport, dumps
 from lightning_hogwild.trainer.collectives import all_ranks_match, combine, gather_tensors, stack_or_join
+from lightning_hogwild.trainer.epoch.survival import refuse_collectives_in_steps
 from lightning_hogwild.trainer.private.launching import LaunchHooks
 from lightning_hogwild.trainer.run import Run
-from lightning_hogwild.trainer.survival import refuse_collectives_in_steps
 
 
 class Communication(LaunchHooks):
@@ -25,10 +25,10 @@ class Communication(LaunchHooks):
         return self._run is not None and not self._run.in_meeting
 
     @property
-    def _survivors(self) -> Team | Roster | None:
+    def _survivors(self) -> Transport | None:
         """What stands in for the default process group under ``min_workers``, between runs too."""
         roster = Roster.current()
-        return self._run.session.team if roster and self._run else roster
+        return self._run.team if roster and self._run else roster
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -43,7 +43,7 @@ class Communication(LaunchHooks):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self._on_its_own or not dist.is_initialized():
             return obj
-        message: Any = Team.dumps(obj) if self.global_rank == src else None
+        message: Any = dumps(obj) if self.global_rank == src else None
         if survivors := self._survivors:
             if (message := survivors.gather_by_rank(message).get(src)) is None:
                 raise RuntimeError(f"Rank {src} is dead, and can't broadcast. With `min_workers`, pass `src=0`.")
@@ -72,7 +72,7 @@ class Communication(LaunchHooks):
             if not (self._run and group is None and tensor.numel() == 1 and _is_sum(reduce_op)):
                 return super().reduce(tensor, group, reduce_op)
             # Lightning adds up a loader's lengths just before it forks, which only the team's sum is safe for.
-            self._run.session.team.add_up(total := tensor.detach().to("cpu", copy=True))
+            self._run.team.add_up(total := tensor.detach().to("cpu", copy=True))
             tensor.detach().copy_(total)
             return tensor
         result = combine(parts, reduce_op)
@@ -85,7 +85,7 @@ class Communication(LaunchHooks):
         if self._run and self._run.driver.checkpoints.together is False:  # Its partners are gone, or elsewhere.
             return tensor.unsqueeze(0)
         if self._run and self._on_its_own:
-            self._allow_lock_step(self._run.session.team)
+            self._allow_lock_step(self._run.team)
         elif (parts := self._gather_unless_plain(tensor, group)) is not None:
             return stack_or_join(parts)
         return super().all_gather(tensor, group, sync_grads)
@@ -96,13 +96,13 @@ class Communication(LaunchHooks):
             return None
         if survivors := self._survivors:
             return gather_tensors(survivors, tensor)
-        if self._run and not all_ranks_match(self._run.session.team, tensor):
-            return gather_tensors(self._run.session.team, tensor)
+        if self._run and not all_ranks_match(self._run.team, tensor):
+            return gather_tensors(self._run.team, tensor)
         return None
 
     def _warn_of_own_sum(self, reduce_op: Any) -> None:
         """A worker's own mean or maximum stands in for the team's, but its own sum is too small."""
-        is_users = self._run is not None and self._run.session.training and self._run.driver.loop.is_in_batch
+        is_users = self._run is not None and self._run.driver.loop.is_in_batch
         if _is_sum(reduce_op) and is_users and not self._warned_of_sum and self.is_global_zero:
             self._warned_of_sum = True
             warnings.warn(

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_hogwild.core import Options, Session
+from lightning_hogwild.core import Options, Roster, Session, Team
 from lightning_hogwild.launch.children import end_children
 from lightning_hogwild.trainer.collectives import gather_tensors
 from lightning_hogwild.trainer.epoch.driver import EpochDriver
 from lightning_hogwild.trainer.private.callbacks import is_spike, write_spiking_batches
+from lightning_hogwild.trainer.private.fetching import InjectedSamplers
 from lightning_hogwild.trainer.private.launching import (
     data_prepared_in,
     on_sigterm,
@@ -23,7 +24,6 @@ from lightning_hogwild.trainer.private.launching import (
 )
 from lightning_hogwild.trainer.private.loops import overridden_loops
 from lightning_hogwild.trainer.private.results import metrics_gathered_by
-from lightning_hogwild.trainer.private.samplers import InjectedSamplers
 from lightning_hogwild.trainer.private.shortcuts import shortcuts
 from lightning_hogwild.trainer.saving.rescue import rescue
 
@@ -34,11 +34,12 @@ class Run:
     def __init__(self, trainer: Any, options: Options, children: list[Any], timeout: timedelta | None) -> None:
         self._trainer, self._children = trainer, children
         device, kill_children = trainer.strategy.root_device, partial(end_children, children, grace=0)
-        self.session = Session(options, device, node_rank=trainer.node_rank, timeout=timeout, before_exit=kill_children)
+        self.team = team = Team(trainer.node_rank, timeout, options.min_workers)
+        self.session = Session(options, device, team, before_exit=kill_children)
         if trainer.state.fn == "predict":
-            self.session.deaths.fatal_because = "Its predictions are lost with it, so `predict` can't go on"
+            team.deaths.fatal_because = "Its predictions are lost with it, so `predict` can't go on"
         self.samplers = InjectedSamplers()
-        self.driver = EpochDriver(trainer, self.session, options, self.samplers)
+        self.driver = EpochDriver(trainer, self.session, team, options, self.samplers)
         self._restart_observers = suspend_observers()
         self._undo = undo = ExitStack()
         undo.callback(self.session.close)
@@ -46,14 +47,14 @@ class Run:
         undo.enter_context(shortcuts(trainer))
         undo.enter_context(metrics_gathered_by(self._gather_metric_state))
         undo.enter_context(self.samplers.recording(trainer))
-        undo.enter_context(overridden_loops(trainer, self.session, self.driver, self.samplers))
+        undo.enter_context(overridden_loops(trainer, team, self.driver, self.samplers))
         undo.callback(self.driver.close)
         if trainer.state.fn == "fit":
             undo.enter_context(self.driver.checkpoints.intercepting())
         else:
             undo.enter_context(weights_synced_by(trainer, self.session))
-        if self.session.team.roster:
-            undo.enter_context(data_prepared_in(trainer, self.session))
+        if Roster.current():
+            undo.enter_context(data_prepared_in(trainer, team))
 
     @property
     def in_meeting(self) -> bool:
@@ -63,8 +64,7 @@ class Run:
 
     def finish(self) -> None:
         self.session.finish()
-        roster = self.session.team.roster
-        self._restart_observers([roster.pids[rank] for rank in roster.dropped] if roster else [])
+        self._restart_observers([self.team.health.pids[rank] for rank in self.team.health.dropped()])
 
     def fail(self, error: BaseException) -> BaseException:
         """Stops the others, saves what can be saved, and returns the error to raise. Or it ends this worker alone."""
@@ -76,7 +76,7 @@ class Run:
         if self.session.has_model:
             self.driver.remember_collectives()
             self.driver.stages.compute_own_metrics()
-            rescue(self._trainer, self.session, self.driver.checkpoints)
+            rescue(self._trainer, self.session, self.team, self.driver.checkpoints)
         atexit.register(end_children, self._children)
         return error
 
@@ -87,5 +87,5 @@ class Run:
         if not self.in_meeting:
             return [tensor]
         if group is None or group is dist.group.WORLD:
-            return gather_tensors(self.session.team, tensor)
+            return gather_tensors(self.team, tensor)
         return gather_all_tensors(tensor, group)

@@ -15,22 +15,24 @@ from typing_extensions import override
 
 from lightning_hogwild import tables
 from lightning_hogwild.core import Options, Roster, Session
-from lightning_hogwild.trainer.saving import left_out
-from lightning_hogwild.trainer.data import loaders
 from lightning_hogwild.launch import settings
-from lightning_hogwild.trainer.epoch.balance import with_claimed_indices
 from lightning_hogwild.launch.children import end_children, fork_errors_explained, on_cpu, outliving_children
-from lightning_hogwild.trainer.communication import Communication
 from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
-from lightning_hogwild.trainer.saving.files import write_checkpoint
+from lightning_hogwild.launch.processes import Workers, init_process_group
+from lightning_hogwild.trainer.communication import Communication
+from lightning_hogwild.trainer.data import loaders
+from lightning_hogwild.trainer.data.balance import for_balance
+from lightning_hogwild.trainer.epoch.resuming import warn_of_other_shards
 from lightning_hogwild.trainer.placement import Placement
 from lightning_hogwild.trainer.private.launching import is_tuner_exit
 from lightning_hogwild.trainer.private.loops import is_loading_training_data
 from lightning_hogwild.trainer.private.names import require_private_names
 from lightning_hogwild.trainer.private.savers import rescue_counts_as_last
-from lightning_hogwild.launch.processes import Workers, init_process_group
 from lightning_hogwild.trainer.progress import Progress, Stage
 from lightning_hogwild.trainer.run import Run
+from lightning_hogwild.trainer.saving import left_out
+from lightning_hogwild.trainer.saving.files import write_checkpoint
+from lightning_hogwild.trainer.saving.format import add_progress, read_progress
 
 
 class HogwildMixin(Workers, Communication, Placement):
@@ -116,6 +118,7 @@ class HogwildMixin(Workers, Communication, Placement):
         self._has_started: Any = None  # A flag for the launcher, which from then on lets workers die.
         self._loaded: Progress | None = None  # Only with a single worker.
         self._rescued: Progress | None = None  # For the checkpoints of `on_exception`, which comes after the run.
+        self._trainer: Any = None  # While this process is a worker.
         self._owns_lone_group = False
         super().__init__(
             accelerator=accelerator,
@@ -192,7 +195,7 @@ class HogwildMixin(Workers, Communication, Placement):
     @override
     def setup_distributed(self) -> None:
         assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
+        self._trainer = trainer = self.lightning_module.trainer
         if self.world_size > 1:
             require_private_names(trainer)  # Again, since `_launch` is reached only through one of those names.
         if not dist.is_initialized():
@@ -215,13 +218,13 @@ class HogwildMixin(Workers, Communication, Placement):
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         settings.check_optimizers(self.optimizers, self.world_size)
-        if self._session and self._session.has_model and not self._session.model.has_trained:
+        if self._session and self._session.has_model and not self._session.has_trained:
             self._session.announce(self.optimizers)
 
     @override
     def on_train_end(self) -> None:
         if self._session and self._session.has_model:
-            self._session.model.broadcast()
+            self._session.broadcast()
 
     @override
     def teardown(self) -> None:
@@ -230,7 +233,7 @@ class HogwildMixin(Workers, Communication, Placement):
         super().teardown()
         if self._owns_lone_group and dist.is_initialized():
             dist.destroy_process_group()
-        self._owns_lone_group = False
+        self._trainer, self._owns_lone_group = None, False
 
     # Data
 
@@ -251,14 +254,14 @@ class HogwildMixin(Workers, Communication, Placement):
         if self._options.balance:
             if (sampler := self._run.samplers.of(dataloader)) is not None:
                 loaders.remove_padding(sampler)
-            dataloader = with_claimed_indices(dataloader, module)
-        loaders.vary_worker_seeds(dataloader, self._run.session.rng.worker_init_fn)
+            dataloader = for_balance(dataloader, module)
+        loaders.vary_worker_seeds(dataloader, self._run.session.worker_init_fn)
         return dataloader
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._session and self._session.team.may_lose_workers:
-            self._session.team.check()
+        if self._run and self._run.team.health.may_lose_workers:
+            self._run.team.health.check()
         return super().predict_step(*args, **kwargs)
 
     # Checkpoints
@@ -274,22 +277,22 @@ class HogwildMixin(Workers, Communication, Placement):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self.is_global_zero:
             if progress := self._run.driver.checkpoints.progress if self._run else self._rescued:
-                progress.add_to(checkpoint)
+                add_progress(checkpoint, progress)
             write_checkpoint(self.checkpoint_io, checkpoint, filepath, storage_options)
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(*args, **kwargs)
         left_out.fill_in(checkpoint, self._module)
-        is_fit = self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"
+        is_fit = self._trainer is not None and self._trainer.state.fn == "fit"
         if is_fit and self._run is None:
-            self._loaded = Progress.of(checkpoint)
+            self._loaded = read_progress(checkpoint)
         elif is_fit and self._run and not self._run.session.has_model:  # A tuner loads its own later.
-            self._run.driver.loaded = Progress.of(checkpoint)
+            self._run.driver.loaded = read_progress(checkpoint)
         return checkpoint
 
     @override
     def on_train_start(self) -> None:
         loaded, self._loaded = self._loaded, None
         if loaded and loaded.stage is Stage.TRAINING and not loaded.all_finished and self.lightning_module is not None:
-            loaded.warn_of_other_shards(self.lightning_module.trainer)
+            warn_of_other_shards(self.lightning_module.trainer, loaded)

@@ -1,5 +1,6 @@
-"""A Fabric script. Arguments: the strategy, and "fail" for an exception on rank 1 at the very end."""
+"""A Fabric script. Arguments: the strategy, and "fail" or "exit" for what rank 1 does at the very end."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -21,6 +22,10 @@ def train(fabric):
     Path(f"rank-{fabric.global_rank}.json").write_text(json.dumps(model.weight.flatten().tolist()))
     if "fail" in sys.argv and fabric.global_rank == 1:
         raise KeyError("late")
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)  # One that is caught ends nothing.
+    if "exit" in sys.argv and fabric.global_rank == 1:
+        sys.exit(3)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ class DenseCopies:
         measured = {copy: amount for copy in copies if (amount := copy.begin(steps, calm)) is not None}
         numbers = transfer.send_to_host([*measured.values(), *([] if calm is None else [calm])])
         snapshot_taken = streams.mark()
-        should_retry = self._team.keep_waiting_for_lock if steps.final else lambda waited: waited < transfer.patience
+        team = self._team
+        should_retry = team.health.keep_waiting_for_lock if steps.final else lambda waited: waited < transfer.patience
 
         def merge() -> list[LocalCopy]:
             snapshot_taken.synchronize()  # The host waits, not a side stream, so that no lock is held during a step.

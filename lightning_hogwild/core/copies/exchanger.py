@@ -22,6 +22,7 @@ from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.merge.rule import Steps
 from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.workers.control import Field
+from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.team import Team
 
 
@@ -142,12 +143,12 @@ class Exchanger:
             copies.pull()
         self._warn_of_long_period(refs)
 
-    def mark(self, mark: int, *, is_counted: bool) -> None:
-        """With any local copy, the mark waits for the exchange of all steps so far, if those have been counted."""
+    def mark(self, marks: Marks, *, is_counted: bool) -> None:
+        """With any local copy, the marks wait for the exchange of all steps so far, if those have been counted."""
         journal = self._team.journal
-        journal.mark(mark)
+        journal.marks = marks
         if not self._copies_parameters or (is_counted and all(lane.arrived[0] == lane.steps for lane in self._lanes)):
-            journal.publish(journal.marks)
+            journal.publish(marks)
 
     def count_step(self, stepped: Collection[Optimizer] = ()) -> list[Lane]:
         """Returns the lanes that :meth:`advance` has work for. With ``stepped``, only those optimizers' count."""
@@ -212,7 +213,7 @@ class Exchanger:
             lane.is_in_flight = lane.has_exchanged = False
             for copies in lane.dense:
                 copies.pull(with_kept=not training)
-            lane.total_steps_seen, lane.others_steps_seen = self.steps, self._team.others_steps()
+            lane.total_steps_seen, lane.others_steps_seen = self.steps, self._team.journal.others_steps()
             lane.arrived = lane.steps, self._team.journal.marks
         for table in self._tables.values():
             table.pull()
@@ -234,7 +235,7 @@ class Exchanger:
 
     def check_for_collectives(self) -> None:
         """A module that communicates in its steps may keep its buffers equal by itself, and mixing would break that."""
-        if self._has_untrained and not self._keeps_private and self._team.user_has_communicated():
+        if self._has_untrained and not self._keeps_private and self._team.collectives.are_recent:
             self.finish()
             self._keeps_private = True
             self.layouts += 1
@@ -306,7 +307,7 @@ class Exchanger:
 
         later = [copies for copies in lane.dense if copies.overlaps and not final]
         with self._exchanging() if lane.tables or lane.dense else nullcontext():
-            whole += [table.exchange(steps, team.keep_waiting_for_lock) for table in lane.tables]
+            whole += [table.exchange(steps, team.health.keep_waiting_for_lock) for table in lane.tables]
             for copies in lane.dense:
                 copies.start(steps, merged, calm=calm.get(copies.device))
                 if copies not in later:
@@ -335,7 +336,7 @@ class Exchanger:
         self.is_interrupted = False
 
     def _count_steps(self, lane: Lane, *, final: bool) -> Steps:
-        team, own, seen = self._team, lane.steps - lane.steps_merged, self._team.others_steps()
+        team, own, seen = self._team, lane.steps - lane.steps_merged, self._team.journal.others_steps()
         # Other workers publish only their total steps, so scale by this lane's share.
         others = (seen - lane.others_steps_seen) * max(own, 1) / max(self.steps - lane.total_steps_seen, 1)
         if lane is self._common:

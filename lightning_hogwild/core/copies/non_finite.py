@@ -33,7 +33,7 @@ class NonFiniteCheck:
     def __init__(self, refs: Sequence[TensorRef], arena: Arena, team: Team, by_rows: Collection[str]) -> None:
         self._team, refs = team, [ref for ref in refs if ref.tensor.itemsize > 1]  # torch has no sums in float8.
         self._shared = {ref.name: arena.shared(ref.name) for ref in refs}
-        scanners = 1 if team.may_lose_workers else team.size  # Only rank 0 is sure to be there.
+        scanners = 1 if team.health.may_lose_workers else team.size  # Only rank 0 is sure to be there.
         self._own_part = (
             [name for name in self._shared if name not in by_rows][team.rank :: scanners]
             if team.rank < scanners
@@ -106,7 +106,7 @@ class NonFiniteCheck:
         gradient = self._parameters[name].grad
         if gradient is None or _values(gradient).isfinite().all():
             time.sleep(1)  # Probably another worker's doing: let that one say so first.
-        self._team.check()
+        self._team.health.check()
         raise FloatingPointError(
             f"The shared parameter '{name}' is {fault} after rank {self._team.rank}'s update. {NAN_REMEDY} "
             "`HogwildStrategy(local_copy=True)` keeps such an update out of the shared model."

@@ -240,7 +240,7 @@ class Edits:
         """These are in this worker's weights already, so it must undo the same edit if it comes to make it."""
         arena = self._model.arena
         for name, moments in edits.items():
-            with arena.locked(self._team.keep_waiting_for_lock):
+            with arena.locked(self._team.health.keep_waiting_for_lock):
                 self._ledger.begin_write()
                 self._ledger.record(name, moments, outline(arena.shared(name)))
 
@@ -276,7 +276,7 @@ class Edits:
         # A worker that is further behind wouldn't be here before the deadline.
         first, reach = jump.moments[0], LONGEST_HOLD * max(len(jump.moments), MOMENTS_PER_BATCH)
         if now or self._steps >= jump.deadline or not self._ledger.is_anyone_within(range(first - reach, first)):
-            should_retry = self._team.keep_waiting_for_lock if now else lambda seconds: seconds < _LOCK_PATIENCE
+            should_retry = self._team.health.keep_waiting_for_lock if now else lambda seconds: seconds < _LOCK_PATIENCE
             with self._model.arena.locked(should_retry) as locked:
                 if not locked:
                     return

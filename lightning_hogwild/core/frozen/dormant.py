@@ -131,7 +131,7 @@ class DormantParameters:
                 _warn_of_loss(name)
             if team.node.rank == 0:
                 self._write(name, average(changes), _EDITED)
-        team.barrier()
+        team.roll_calls.barrier()
 
     def _own_change(self, name: str, tensor: Tensor) -> Change | None:
         own = self._change_in(name, tensor) if self._changed([name]) else None

@@ -67,7 +67,7 @@ class FrozenParameters:
         if not (suspects := [ref for ref in suspects if mapped.is_written(ref) or ref.tensor.requires_grad]):
             return set()
         # Another worker's write that is under way would look like this one's.
-        with self._arena.locked(self._team.keep_waiting_for_lock):
+        with self._arena.locked(self._team.health.keep_waiting_for_lock):
             written = {ref.name: (ref, ref.tensor.data.clone()) for ref in suspects if mapped.is_written(ref)}
             self._wake_mapped([ref.name for ref in suspects if ref.name in written or ref.tensor.requires_grad])
         for ref, values in written.values():
@@ -140,7 +140,7 @@ class FrozenParameters:
         if not (names := [name for name in self.dormant.refs if name in names]):
             return []
         # The local copy must start from the same shared values that this worker's change was joined with.
-        with self._arena.locked(self._team.keep_waiting_for_lock):
+        with self._arena.locked(self._team.health.keep_waiting_for_lock):
             woken = [self.dormant.wake(name, edit, is_published=name in published) for name in names]
             self._exchanger.add([one.ref for one in woken])
         for one in woken:

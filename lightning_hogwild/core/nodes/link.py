@@ -66,11 +66,11 @@ class Link:
         """Called when all workers have flushed. Afterwards all nodes hold the same model."""
         self._finishing = True
         while self._thread and self._thread.is_alive():
-            self._team.check()
+            self._team.health.check()
             self._thread.join(_POLL)
         if self._team.node.count > 1:
-            self._team.check()
-            self._team.barrier()
+            self._team.health.check()
+            self._team.roll_calls.barrier()
 
     def close(self) -> None:
         self._closing = True
@@ -91,7 +91,7 @@ class Link:
         except Exception as error:
             time.sleep(1)  # If a node is gone, the mirror says which.
             if not self._closing and not team.control.has_fault:
-                team.report_fault(f"could not exchange with the other nodes: {error!r}")
+                team.health.report_fault(f"could not exchange with the other nodes: {error!r}")
 
     def _pause(self, counted: list[int]) -> None:
         """Waits until this node's workers have taken about a step each."""

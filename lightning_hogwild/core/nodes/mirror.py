@@ -6,25 +6,27 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from lightning_hogwild.core.memory.mappings import Gather
 from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
+from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.node import Node
 
 SILENCE = 20.0  # Seconds without an answer after which a node counts as lost, once training has begun.
 
-_JOURNAL = (Field.MARK, Field.ADOPTED, Field.NOTE)
-_FIELDS = (Field.ARRIVED, Field.POSITION, Field.GATHER, Field.COLLECTIVES, *_JOURNAL, Field.LEFT)
+_MARKS = range(Field.MARKS, Field.MARKS + len(Marks._fields))
+_FIELDS = tuple(map(int, (Field.ARRIVED, Field.POSITION, Field.COLLECTIVES, *_MARKS, Field.LEFT)))
+_LONGEST_CAUSE = 3000  # Bytes. A status must fit the size that all leaders expect.
 _PAUSE, _PAUSE_WHILE_MEETING = 0.02, 0.002
 _SILENCE_AT_START = 1800.0  # Loading data or a checkpoint can hold the interpreter for long.
 
 
 class _Status(NamedTuple):
-    columns: dict[Field, list[int]]
+    columns: dict[int, list[int]]
     called: int
     fault: Fault | None
     closing: bool
@@ -36,7 +38,7 @@ class Mirror:
     def __init__(self, control: ControlBlock, node: Node) -> None:
         self._control, self._node = control, node
         self._group = node.new_leaders_group()
-        self._size = 4096 + 96 * max(map(len, node.all_members))
+        self._size = 4096 + 10 * len(_FIELDS) * max(map(len, node.all_members))
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="hogwild-mirror", daemon=True)
         if self._group is not None:
@@ -73,7 +75,9 @@ class Mirror:
         control, closing = self._control, self._closing
         columns = {field: control.column(field) for field in reversed(_FIELDS)}  # A worker arrives before it leaves.
         own = {field: [column[rank] for rank in self._node.members] for field, column in columns.items()}
-        return _Status(own, control.called, control.first_fault(), closing)
+        if fault := control.first_fault():
+            fault = fault._replace(cause=fault.cause.encode()[:_LONGEST_CAUSE].decode(errors="ignore"))
+        return _Status(own, control.called, fault, closing)
 
     def _read(self, status: _Status, ranks: list[int]) -> None:
         control = self._control
@@ -104,6 +108,15 @@ class Mirror:
             status: _Status = pickle.loads(incoming.numpy().tobytes())
             return status
         return None
+
+
+class Tickets(Protocol):
+    """A sequence of numbers that all workers draw from."""
+
+    @property
+    def taken(self) -> int: ...
+
+    def take(self) -> int: ...
 
 
 class StoreTickets:

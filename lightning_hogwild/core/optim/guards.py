@@ -44,7 +44,7 @@ def warn_if_poor(optimizer: Any, team: Team) -> None:
 
 
 def refusing_collectives(optimizer: Any, team: Team) -> AbstractContextManager[None]:
-    count, allowed = team.count_user_collectives, 0
+    count, allowed = team.collectives.count, 0
 
     def run_closure(closure: Call) -> Any:  # The module's own collectives are allowed.
         nonlocal allowed

@@ -52,7 +52,7 @@ class SharedOptimizerState:
         for key in self._slots.keys() - slots.keys():
             self._slots[key].release(torch.clone)
         specs = {name: spec for slot in slots.values() for name, spec in slot.specs(team.node.size).items()}
-        layouts = team.wait_and_gather(specs)  # This also waits for all workers before the first write.
+        layouts = team.roll_calls.gather(specs)  # This also waits for all workers before the first write.
         for rank, layout in layouts.items():
             if differences := layout.items() ^ layouts[0].items():
                 raise ValueError(
@@ -69,7 +69,7 @@ class SharedOptimizerState:
             slot.attach(self._arena, team.node.rank)
             if team.node.rank == 0:
                 slot.publish()
-        team.barrier()
+        team.roll_calls.barrier()
         self._arena.make_shared()
         for slot in slots.values():
             slot.load_window()

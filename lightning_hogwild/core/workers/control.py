@@ -2,10 +2,13 @@
 
 import contextlib
 import mmap
+import os
+import pickle
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_hogwild.core.memory.mappings import Gather, share_memory
 
@@ -23,18 +26,14 @@ class Field(IntEnum):
     LEFT = 4  # Whether it is done with the shared model.
     FAILED_AT = 5
     STOPPED = 6  # Whether it has flushed after a fault, and trains no more.
-    GATHER = 7  # The number of the last of the team's gathers that it has come to.
+    GATHER = 7  # The number of the last of a roster's gathers that it has come to.
     BEAT = 8  # Rises while it works or waits, and stands still if it hangs.
-    DYING = 9  # Whether it has failed, and asks the others to go on without it.
-    DROPPED = 10  # Whether they do. Rank 0 writes it.
-    NOTE = 11  # The rest are the journal's.
-    JOBS = 12
-    MARK = 13
-    ADOPTED = 14
-    BATCHES = 15
-    BEGUN_MARK = 16
-    BEGUN_ADOPTED = 17
-    BEGUN_BATCHES = 18
+    PULSE = 9  # Rises while its supervisor's thread can run.
+    DYING = 10  # Whether it has failed, and asks the others to go on without it.
+    DROPPED = 11  # Whether they do. Rank 0 writes it.
+    TICKETS = 12  # How many it has drawn.
+    MARKS = 16  # These two begin runs of words, which the journal fills.
+    EXPECTED = 24
 
 
 class Fault(NamedTuple):
@@ -43,9 +42,9 @@ class Fault(NamedTuple):
 
 
 _ROW = 32  # Words in a row: whole cache lines, so that workers don't contend for one.
-_CALLED, _HAS_FAULT, _TICKETS = range(3)  # The words of the last row, which is everyone's.
+_CALLED, _HAS_FAULT, _TAKEN, _POSTED = range(4)  # The words of the last row, which is everyone's.
 _CAUSE_BYTES = 16384
-_JOBS_KEPT = 4096
+_TICKETS_KEPT = 4096
 
 
 class ControlBlock:
@@ -56,8 +55,8 @@ class ControlBlock:
         self.rank, self.workers = rank, workers
         self._neighbours = [member for member in members if member != rank]
         self._common = workers * _ROW
-        self._jobs = (workers + 1) * _ROW
-        self._causes = (self._jobs + workers * _JOBS_KEPT) * 8
+        self._tickets = (workers + 1) * _ROW
+        self._causes = (self._tickets + workers * _TICKETS_KEPT) * 8
         # Closing any descriptor of a file drops the process's locks on it, so the block has a file to itself.
         self._file = share_memory(self._causes + workers * _CAUSE_BYTES, members.index(rank), gather)
         self._bytes = mmap.mmap(self._file.descriptor, self._file.size)
@@ -65,11 +64,22 @@ class ControlBlock:
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, rank)
         gather(None)  # A worker that doesn't hold its lock yet would look dead.
 
-    def set(self, field: Field, value: int, rank: int | None = None) -> None:
+    def set(self, field: int, value: int, rank: int | None = None) -> None:
         """``rank`` is for a worker that has died, or is on another node."""
         self._words[(self.rank if rank is None else rank) * _ROW + field] = value
 
-    def column(self, field: Field) -> list[int]:
+    def increment(self, field: Field) -> None:
+        self._words[self.rank * _ROW + field] += 1
+
+    def set_many(self, first: Field, values: Sequence[int]) -> None:
+        """One copy, so that no other thread or signal comes between the words."""
+        start = self.rank * _ROW + first
+        self._words[start : start + len(values)] = array("q", values)
+
+    def get_many(self, first: Field, count: int, rank: int) -> list[int]:
+        return self._words[rank * _ROW + first : rank * _ROW + first + count].tolist()
+
+    def column(self, field: int) -> list[int]:
         """The field of every worker, in rank order."""
         return self._words[field : self._common : _ROW].tolist()
 
@@ -77,15 +87,20 @@ class ControlBlock:
         """The ranks whose field is not 0."""
         return [rank for rank, value in enumerate(self.column(field)) if value]
 
-    def add_job(self, job: int) -> None:
-        """Appends to this worker's list, which keeps the latest ones. ``Field.JOBS`` is its length."""
-        count = self._words[self.rank * _ROW + Field.JOBS]
-        self._words[self._jobs + self.rank * _JOBS_KEPT + count % _JOBS_KEPT] = job
-        self.set(Field.JOBS, count + 1)
+    def below(self, field: Field, value: int) -> list[int]:
+        """The ranks whose field hasn't reached the value, without those that have been dropped."""
+        words = zip(self.column(field), self.column(Field.DROPPED), strict=True)
+        return [rank for rank, (word, dropped) in enumerate(words) if word < value and not dropped]
 
-    def jobs(self, rank: int) -> list[int]:
-        start = self._jobs + rank * _JOBS_KEPT
-        return self._words[start : start + min(self._words[rank * _ROW + Field.JOBS], _JOBS_KEPT)].tolist()
+    def add_ticket(self, ticket: int) -> None:
+        """Appends to this worker's list, which keeps the latest ones."""
+        count = self._words[self.rank * _ROW + Field.TICKETS]
+        self._words[self._tickets + self.rank * _TICKETS_KEPT + count % _TICKETS_KEPT] = ticket
+        self.increment(Field.TICKETS)
+
+    def tickets(self, rank: int) -> list[int]:
+        start = self._tickets + rank * _TICKETS_KEPT
+        return self._words[start : start + min(self._words[rank * _ROW + Field.TICKETS], _TICKETS_KEPT)].tolist()
 
     @property
     def called(self) -> int:
@@ -97,17 +112,30 @@ class ControlBlock:
 
     @property
     def taken(self) -> int:
-        return self._words[self._common + _TICKETS]
+        return self._words[self._common + _TAKEN]
 
     def take(self) -> int:
-        """The next number of a sequence that all workers draw from. The lock is held for microseconds."""
-        fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, self.workers)
-        try:
-            ticket = self.taken
-            self._words[self._common + _TICKETS] = ticket + 1
-        finally:
-            fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, self.workers)
-        return ticket
+        """The next number of a sequence that all workers draw from."""
+        with self._locked():
+            self._words[self._common + _TAKEN] += 1
+            return self.taken - 1
+
+    @property
+    def posted(self) -> int:
+        """The stamp of the notice that this node's workers share, or 0."""
+        return self._words[self._common + _POSTED]
+
+    def post(self, stamp: int, notice: object) -> None:
+        """Replaces a notice with a lower stamp. It lies in the file, behind the part that is mapped."""
+        with self._locked():
+            if stamp > self.posted:
+                os.pwrite(self._file.descriptor, pickle.dumps((stamp, notice)), self._file.size)
+                self._words[self._common + _POSTED] = stamp
+
+    def read_post(self) -> tuple[int, Any]:
+        with self._locked():
+            size = os.fstat(self._file.descriptor).st_size - self._file.size
+            return pickle.loads(os.pread(self._file.descriptor, size, self._file.size)) if size else (0, None)
 
     @property
     def has_fault(self) -> bool:
@@ -151,6 +179,15 @@ class ControlBlock:
         self._words.release()
         self._bytes.close()
         self._file.close()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """For microseconds at a time."""
+        fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, self.workers)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, self.workers)
 
     def _is_unlocked(self, rank: int) -> bool:
         try:

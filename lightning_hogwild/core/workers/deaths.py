@@ -1,6 +1,7 @@
 """Lets the team go on without a worker that has died, for as long as ``min_workers`` are left."""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -11,8 +12,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
-from lightning_hogwild.core.workers.control import Fault, Field
-from lightning_hogwild.core.workers.team import Team
+from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
+from lightning_hogwild.core.workers.health import Health
+from lightning_hogwild.core.workers.journal import Journal
 
 log = logging.getLogger(__name__)
 
@@ -36,37 +38,39 @@ class Death(NamedTuple):
 class Deaths:
     """Rank 0 alone decides that a worker is dead, so that no two workers can disagree. The others watch rank 0."""
 
-    def __init__(self, team: Team, timeout: timedelta | None) -> None:
-        self._team, self._control = team, team.control
-        self._limit = None if timeout is None else timeout.total_seconds()
-        self._beats, self._still, self._looked_at = [0] * team.size, [0.0] * team.size, time.monotonic()
+    def __init__(self, control: ControlBlock, health: Health, journal: Journal, timeout: timedelta | None) -> None:
+        self._control, self._health, self._journal = control, health, journal
+        self._limit = math.inf if timeout is None else timeout.total_seconds()
+        self._beats, self._pulses = _Stillness(control, Field.BEAT), _Stillness(control, Field.PULSE)
         self.survived: list[Death] = []  # On rank 0, in this session.
         self.fatal_because: str | None = None  # Set while no worker can be spared.
         self.may_stand_still = False  # Set while this worker does something that has no time limit.
 
     def look(self) -> None:
         """The supervisor's thread calls it, many times a second."""
+        control = self._control
+        control.increment(Field.PULSE)
         if self.may_stand_still:
-            self._team.beat()
-        control, hung = self._control, self._hung()
-        if self._team.rank > 0:
-            if 0 in hung or 0 in control.dead():
-                control.report(Fault(0, self._hang if 0 in hung else DIED))
+            control.increment(Field.BEAT)
+        hung = self._beats.longer_than(self._limit)
+        if control.rank > 0:
+            self._watch_rank_zero(has_hung=0 in hung)
             return
+        hung = [rank for rank in hung if rank > 0]
         for rank in hung:
             self._kill(rank)
         dying = set(control.flagged(Field.DYING)) - set(control.flagged(Field.DROPPED))
         for rank in sorted({*control.dead(), *dying, *hung}):
             cause, _, trace = (control.cause(rank) or (self._hang if rank in hung else DIED)).partition("\0")
-            self._judge(Death(rank, cause, trace, self._team.journal.batches_at_risk(rank)))
+            self._judge(Death(rank, cause, trace, self._journal.batches_at_risk(rank)))
 
     def describe_own(self, cause: str, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error)) if isinstance(error, Exception) else ""
-        self._control.write_cause(self._team.rank, f"{cause[:_LONGEST_CAUSE]}\0{trace[-_LONGEST_TRACEBACK:]}")
+        self._control.write_cause(self._control.rank, f"{cause[:_LONGEST_CAUSE]}\0{trace[-_LONGEST_TRACEBACK:]}")
 
     def exit_if_others_go_on(self, after: float) -> None:
         """Ends this process if the others can go on without it. Returns if the job fails, then or ``after`` seconds."""
-        control, rank, start = self._control, self._team.rank, time.monotonic()
+        control, rank, start = self._control, self._control.rank, time.monotonic()
         while not (control.has_fault or control.column(Field.LEFT)[0]):
             if time.monotonic() - start >= after:
                 control.set(Field.DYING, 1)
@@ -80,7 +84,7 @@ class Deaths:
 
     def summarise(self) -> None:
         if self.survived:
-            size, dropped = self._team.size, self._control.flagged(Field.DROPPED)
+            size, dropped = self._control.workers, self._control.flagged(Field.DROPPED)
             left = f"Hogwild has finished with {size - len(dropped)} of its {size} workers."
             log.error("\n".join([left, *map(str, self.survived)]))
 
@@ -88,34 +92,50 @@ class Deaths:
     def _hang(self) -> str:
         return f"made no progress for {self._limit:g} s, which is the strategy's `timeout`"
 
-    def _hung(self) -> list[int]:
-        """Of the workers that this one watches."""
-        control, before, self._looked_at = self._control, self._looked_at, time.monotonic()
-        beats, tick = control.column(Field.BEAT), min(self._looked_at - before, _LONGEST_TICK)
-        self._still = [(s + tick) * (a == b) for s, a, b in zip(self._still, beats, self._beats, strict=True)]
-        self._beats, ended = beats, {*control.flagged(Field.LEFT), *control.flagged(Field.DROPPED)}
-        watched = [0] if self._team.rank > 0 else range(1, self._team.size)
-        return [rank for rank in watched if self._limit and self._still[rank] > self._limit and rank not in ended]
+    def _watch_rank_zero(self, *, has_hung: bool) -> None:
+        """If its supervisor can't run either, nothing else would end it, and the launcher would wait for ever."""
+        if 0 in self._pulses.longer_than(min(self._limit / 2, _LONGEST_TICK)) and has_hung:
+            log.error(f"Hogwild worker rank 0 {self._hang}. All workers stop.")
+            self._control.report(Fault(0, self._hang))
+            self._kill(0)
+        elif has_hung or 0 in self._control.dead():
+            self._control.report(Fault(0, self._hang if has_hung else DIED))
 
     def _kill(self, rank: int) -> None:
         """It must not wake up and write once its batches have gone to others."""
-        assert self._team.roster is not None
         if rank not in self._control.gone():  # Or its id might be another process's by now.
-            os.kill(self._team.roster.pids[rank], signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(self._health.pids[rank], signal.SIGKILL)
         deadline = time.monotonic() + _WAIT_FOR_KILL
         while rank not in self._control.gone() and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def _judge(self, death: Death) -> None:
-        team, control = self._team, self._control
-        left = team.size - len(control.flagged(Field.DROPPED)) - 1
+        health, control = self._health, self._control
+        left = control.workers - len(control.flagged(Field.DROPPED)) - 1
         if control.has_fault:
             return
-        if self.fatal_because or left < team.min_workers:
-            why = self.fatal_because or f"That leaves {left} workers, and `min_workers` is {team.min_workers}"
+        if self.fatal_because or left < health.min_workers:
+            why = self.fatal_because or f"That leaves {left} workers, and `min_workers` is {health.min_workers}"
             earlier = "".join(f". Before that, rank {one.rank} {one.cause}" for one in self.survived)
             control.report(Fault(death.rank, f"{death.cause}. {why}{earlier}"))
             return
         self.survived.append(death)
-        log.error(f"{death} The run goes on with {left} of {team.size} workers.\n{death.traceback}".rstrip())
-        team.drop(death.rank)
+        log.error(f"{death} The run goes on with {left} of {control.workers} workers.\n{death.traceback}".rstrip())
+        health.drop(death.rank)
+
+
+class _Stillness:
+    """For how long one word of each worker has stayed the same."""
+
+    def __init__(self, control: ControlBlock, field: Field) -> None:
+        self._control, self._field = control, field
+        self._words, self._seconds, self._looked_at = [0] * control.workers, [0.0] * control.workers, time.monotonic()
+
+    def longer_than(self, limit: float) -> list[int]:
+        """Those ranks, without the ones that have ended."""
+        control, before, self._looked_at = self._control, self._looked_at, time.monotonic()
+        words, tick = control.column(self._field), min(self._looked_at - before, _LONGEST_TICK)
+        self._seconds = [(s + tick) * (a == b) for s, a, b in zip(self._seconds, words, self._words, strict=True)]
+        self._words, ended = words, {*control.flagged(Field.LEFT), *control.flagged(Field.DROPPED)}
+        return [rank for rank, seconds in enumerate(self._seconds) if seconds > limit and rank not in ended]

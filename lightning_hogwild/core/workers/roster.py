@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
+from typing_extensions import override
 
 from lightning_hogwild.core.memory.mappings import Gather, share_memory
 from lightning_hogwild.core.workers.control import ControlBlock, Field
 from lightning_hogwild.core.workers.gathering import dumps
+from lightning_hogwild.core.workers.transport import Transport
 
 T = TypeVar("T")
 Awaited = Callable[[], list[int]]  # Names the ranks that are still missing.
@@ -20,7 +22,7 @@ _BOX = 1 << 34  # Bytes. The file is sparse, so a box takes only as much memory 
 _AFTER_A_FAULT = 1 << 48
 
 
-class Roster:
+class Roster(Transport):
     """Each worker leaves its item in a shared file. Rank 0 leaves its own last, with the ranks that count.
 
     So all workers get the same items whenever a death comes, and no gather is ever repeated. Each worker has two boxes
@@ -34,8 +36,9 @@ class Roster:
     def __init__(self, gather: Gather) -> None:
         """All ranks build it together, on one machine."""
         self._rank, size = dist.get_rank(), dist.get_world_size()
-        self.living = list(range(size))
-        """The ranks in the last gather, and so the same on all workers."""
+        self._living = list(range(size))
+        self.wait: Callable[[Awaited], object] | None = None
+        """Returns when no rank is missing. Without it, the death of a rank that isn't dropped is an error."""
         self.pids: list[int] = gather(os.getpid())
         self._control = ControlBlock(self._rank, size, self.living, gather)
         self._file = share_memory(0, self._rank, gather, reserved=0)
@@ -47,6 +50,10 @@ class Roster:
         return cls._by_group.get(dist.group.WORLD) if dist.is_initialized() else None
 
     @property
+    @override
+    def living(self) -> list[int]:
+        return self._living
+
     def dropped(self) -> list[int]:
         """The ranks that no gather waits for any more. The others may not have heard of the latest."""
         return self._control.flagged(Field.DROPPED)
@@ -54,25 +61,22 @@ class Roster:
     def drop(self, rank: int) -> None:
         self._control.set(Field.DROPPED, 1, rank)
 
-    def gather(self, item: T) -> list[T]:
-        return list(self.gather_by_rank(item).values())
-
-    def gather_by_rank(self, item: T, wait: Callable[[Awaited], object] | None = None) -> dict[int, T]:
-        """``wait`` returns when no rank is missing. Without it, the death of a rank that isn't dropped is an error."""
+    @override
+    def gather_by_rank(self, item: T) -> dict[int, T]:
         self._number += 1
-        wait = wait or self._wait
+        wait = self.wait or self._wait
         if self._rank == 0:
             wait(lambda: self._missing(self._counted()[1:]))
             self._post((self._counted(), item))
         else:
             self._post((None, item))
             wait(lambda: self._missing([0]))
-        self.living, first = self._read(0)
+        self._living, first = self._read(0)
         return {0: first} | {rank: self._read(rank)[1] for rank in self.living[1:]}
 
     def start_over(self) -> None:
         """After a fault, which may have cut a gather short on some workers."""
-        self._number = _AFTER_A_FAULT
+        self._number, self.wait = _AFTER_A_FAULT, None
 
     def close(self) -> None:
         for group in [group for group, roster in self._by_group.items() if roster is self]:
@@ -81,7 +85,7 @@ class Roster:
         self._file.close()
 
     def _counted(self) -> list[int]:
-        dropped = self.dropped
+        dropped = self._control.flagged(Field.DROPPED)
         return [rank for rank in self.living if rank not in dropped]
 
     def _missing(self, ranks: list[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -9,9 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import torch.distributed as dist
+
 from lightning_hogwild.core.workers.control import Fault, Field
-from lightning_hogwild.core.workers.deaths import DIED, Deaths
-from lightning_hogwild.core.workers.team import Team, WorkerError
+from lightning_hogwild.core.workers.deaths import DIED
+from lightning_hogwild.core.workers.health import WorkerError
+from lightning_hogwild.core.workers.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +37,8 @@ class Supervisor:
     the error in its main thread. If that is stuck in native code, the process exits.
     """
 
-    def __init__(self, team: Team, deaths: Deaths, before_exit: Callable[[], object]) -> None:
-        self._team, self._deaths, self._before_exit = team, deaths, before_exit
+    def __init__(self, team: Team, before_exit: Callable[[], object]) -> None:
+        self._team, self._health, self._deaths, self._before_exit = team, team.health, team.deaths, before_exit
         self._done = threading.Event()
         self._handling = False
 
@@ -54,18 +58,18 @@ class Supervisor:
                 signal.signal(signal.SIGURG, before)
 
     def record_sigterm(self) -> None:
-        if self._team.may_lose_workers and self._team.rank > 0:
-            self._team.is_terminated = True
+        if self._health.may_lose_workers and self._team.rank > 0:
+            self._health.is_terminated = True
             return
         with suppress(ValueError):  # The control block is closed, and the signal's handler is still there.
-            self._team.report_fault(_SIGTERM)
+            self._health.report_fault(_SIGTERM)
 
     def exit_if_others_go_on(self, error: BaseException, flush: Callable[[], None]) -> None:
         """Ends this process alone, if ``error`` is this worker's own and the others can go on. Otherwise it returns."""
-        team = self._team
+        team, health = self._team, self._health
         concerns_all = isinstance(error, FloatingPointError | KeyboardInterrupt | WorkerError) or _lost_peer(error)
-        if team.may_lose_workers and team.rank > 0 and not (concerns_all or team.control.has_fault):
-            by_signal, team.is_terminated, self._handling = team.is_terminated, False, True
+        if health.may_lose_workers and team.rank > 0 and not (concerns_all or team.control.has_fault):
+            by_signal, health.is_terminated, self._handling = health.is_terminated, False, True
             self._deaths.describe_own(_SIGTERM if by_signal else _describe(error), error)
             try:
                 flush()
@@ -83,16 +87,18 @@ class Supervisor:
         while lost_peer and not control.has_fault and time.monotonic() < deadline:
             time.sleep(_POLL)
         if lost_peer and not control.has_fault and (dropped := control.flagged(Field.DROPPED)):
-            self._team.report_fault(f"needed rank {dropped[0]}, which has died. {_BROKEN_GROUP}")
+            self._health.report_fault(f"needed rank {dropped[0]}, which has died. {_BROKEN_GROUP}")
             error = WorkerError(control.first_fault() or "")
             log.error(f"{error}. All workers stop.")
         if not control.has_fault:
-            self._team.report_fault(_describe(error))
+            self._health.report_fault(_describe(error))
         fault = control.first_fault()
         assert fault is not None
         if fault == (rank, _SIGTERM) and (lost_peer or isinstance(error, WorkerError | SystemExit)):
             error = error if isinstance(error, SystemExit) else SystemExit()
             error.code = 128 + signal.SIGTERM
+        elif fault.rank != rank and (exited := re.fullmatch(r"exited with code ([1-9]\d*)", fault.cause)):
+            error = SystemExit(int(exited[1]))  # Whichever worker the launcher asks, the job's code is the same.
         elif lost_peer and fault.rank != rank:
             error = WorkerError(fault)
         if not isinstance(error, WorkerError):
@@ -101,14 +107,14 @@ class Supervisor:
 
     def _interrupt(self, *_: object) -> None:
         if not self._handling:
-            self._team.check()
+            self._health.check()
 
     def _watch(self) -> None:
         control = self._team.control
         noticed = None
         while not self._done.wait(_POLL):
-            self._team.publish_collectives()
-            if self._team.may_lose_workers and not control.has_fault:
+            self._team.collectives.publish()
+            if self._health.may_lose_workers and not control.has_fault:
                 self._deaths.look()
             else:
                 for rank in control.dead():
@@ -127,8 +133,13 @@ class Supervisor:
 def _describe(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "was interrupted (Ctrl-C)"
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return f"exited with code {error.code}"
     return f"raised {type(error).__name__}: {error}".rstrip(". ")
 
 
 def _lost_peer(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "by peer"))
+    """By where it comes from: gloo names its source file. A user's download can fail with the same words."""
+    if isinstance(error, dist.DistError):
+        return "by peer" in str(error)
+    return isinstance(error, RuntimeError) and bool(re.search(r"gloo/[\w/]+\.(cc|h):\d+\]", str(error)))

@@ -25,7 +25,15 @@ class IndexSource:
 
 
 class Drawn(list[Any]):
-    """Stands in for the list that Lightning's wrapper has drawn from a sampler of the user's."""
+    """Stands in for Lightning's wrapper around a sampler of the user's, with an order that has been drawn already."""
+
+    def __init__(self, wrapper: Any, order: Sequence[Any] | None = None) -> None:
+        super().__init__(wrapper[:] if order is None else order)
+        self.wrapper = wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        """Lightning reaches the user's sampler through the wrapper, to tell it the epoch."""
+        return getattr(vars(self).get("wrapper"), name)
 
     def reset(self) -> None:
         """Does nothing, so that the order stays. Lightning calls it to draw a new one."""

@@ -2,11 +2,11 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain, tee
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_hogwild.core import Team
@@ -57,38 +57,50 @@ def index_batches(loader: Any, rank: int) -> list[Any]:
     sampler = copy.copy(own)
     sampler.rank = rank
     if type(own) is not DistributedSampler:
-        sampler.dataset = Drawn(own.dataset[index] for index in range(len(own.dataset)))
+        sampler.dataset = Drawn(own.dataset)
     if own.total_size == len(own.dataset):
         remove_padding(sampler)
     return list(sampler if batcher is None else BatchSampler(sampler, batcher.batch_size, batcher.drop_last))
 
 
-class OtherShards:
-    """Those of loaders that are read side by side, in a ``CombinedLoader``'s ``mode``."""
+def with_feed(loader: Any) -> Any:
+    """A copy of the loader that loads the indices which it is fed, and its own shard until then."""
+    loader = with_index_source(loader, _Feed(index_source_of(loader)))
+    loader.generator = None  # A draw from the user's would change this worker's next order alone.
+    return loader
 
-    def __init__(
-        self, loaders: Sequence[Any], combined: Any, mode: str, indices: Callable[[Any, int], list[Any]] = index_batches
-    ) -> None:
+
+class OtherShards:
+    """Loads any rank's batches of a ``CombinedLoader``. ``indices`` are each rank's, if they are known already."""
+
+    def __init__(self, loaders: Sequence[Any], combined: Any, mode: str, indices: list[Any] | None = None) -> None:
         self._loaders, self._combined, self._mode = loaders, combined, mode
-        self._indices = cache(lambda rank: [indices(loader, rank) for loader in loaders])
+        self._indices = cache(lambda n: [indices[n]] if indices else [index_batches(loader, n) for loader in loaders])
 
     def length(self, rank: int) -> int:
         return (min if self._mode == "min_size" else max)(map(len, self._indices(rank)))
 
-    def load(self, places: Sequence[Place]) -> Iterator[Any]:
-        """The batches, as a step gets them."""
-        columns = [self._load_one(number, places) for number in range(len(self._loaders))]
+    def load(self, places: Iterable[Place]) -> Iterator[Any]:
+        """The batches, as a step gets them. It reads ``places`` only as far ahead as the loaders prefetch."""
+        columns = [self._load_one(number, same) for number, same in enumerate(tee(places, len(self._loaders)))]
         return map(self._combine, zip(*columns, strict=True))
 
-    def _load_one(self, number: int, places: Sequence[Place]) -> Iterator[Any]:
-        wanted, cycles = [], self._mode == "max_size_cycle"
-        for rank, position in places:
-            own = self._indices(rank)[number]
-            at = position % len(own) if cycles and own else position
-            wanted.append(own[at : at + 1])  # Empty if this loader has ended before the others.
-        loader = with_index_source(self._loaders[number], _Listed([one for some in wanted for one in some]))
-        if loader.generator is not None:  # A draw from the user's would change this worker's next order alone.
-            loader.generator = torch.Generator(loader.generator.device).set_state(loader.generator.get_state())
+    def close(self) -> None:
+        """A loader with a feed gives its own shard again."""
+        for source in (index_source_of(loader) for loader in self._loaders if isinstance(loader, DataLoader)):
+            if isinstance(source, _Feed):
+                source.fed = None
+
+    def _load_one(self, number: int, places: Iterable[Place]) -> Iterator[Any]:
+        def find(place: Place) -> list[Any]:
+            """Empty if this loader has ended before the others."""
+            own: list[Any] = self._indices(place[0])[number]
+            at = place[1] % len(own) if self._mode == "max_size_cycle" and own else place[1]
+            return own[at : at + 1]
+
+        loader, (wanted, to_feed) = self._loaders[number], tee(map(find, places))
+        loader = loader if isinstance(index_source_of(loader), _Feed) else with_feed(loader)
+        index_source_of(loader).fed = chain.from_iterable(to_feed)
         batches = iter(loader)
         return (next(batches) if some else None for some in wanted)
 
@@ -128,9 +140,11 @@ class EvaluationShares:
         return zip((at for _, at in shares[team.rank]), self._shards.load(shares[team.rank]), strict=True)
 
 
-class _Listed(IndexSource):
+class _Feed(IndexSource):
+    fed: Iterator[Any] | None = None
+
     def __iter__(self) -> Iterator[Any]:
-        yield from self.own
+        return iter(self.own) if self.fed is None else self.fed
 
 
 def _samplers_of(loader: Any) -> tuple[Any, Any]:

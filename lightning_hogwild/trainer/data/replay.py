@@ -1,8 +1,9 @@
 """Makes a resumed epoch's loaders go on at the sample where they were."""
 
 import zlib
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import is_dataclass
 from itertools import islice
 from numbers import Integral, Number
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.data.loaders import (
     Drawn,
     IndexSource,
@@ -20,7 +22,6 @@ from lightning_hogwild.trainer.data.loaders import (
     index_source_of,
     with_index_source,
 )
-from lightning_hogwild.launch.patching import replaced
 
 Order = dict[str, Any] | None
 
@@ -31,7 +32,7 @@ def order_of(loader: object) -> Order:
     if type(sampler) is DistributedSampler:
         return {"seed": int(sampler.seed)}
     if (indices := _wrapped_indices(sampler)) is not None:
-        return {"seed": int(sampler.seed), "indices": torch.tensor(indices, dtype=torch.int64, device="cpu")}
+        return {"seed": int(sampler.seed), "indices": indices}
     return None
 
 
@@ -63,43 +64,50 @@ def skipping(loader: Any, batches: int, *, cycles: bool) -> Any:
 
 def checksum(batch: object) -> int:
     """Tells whether a loader has started with the same batch as before. It is 0 if there is nothing to go by."""
-    parts = list(map(repr, _some_values(batch)))
+    parts = list(map(repr, _some_values(batch, 256)))
     return zlib.crc32(repr(parts).encode()) + 1 if parts else 0
 
 
-def _some_values(value: Any) -> Iterator[object]:
+def add_to_checksum(so_far: int, batch: object) -> int:
+    """For every batch of a stream, so it reads few values, and none from a device."""
+    return zlib.crc32(repr(list(islice(_some_values(batch, 8, on_device=False), 8))).encode(), so_far)
+
+
+def _some_values(value: Any, count: int, *, on_device: bool = True) -> Iterator[object]:
     """Reads only, since rebuilding a user's container can fail."""
-    if type(value) is np.ndarray or (type(value) is Tensor and _is_dense(value)):
+    if type(value) is np.ndarray or (type(value) is Tensor and _is_dense(value) and (on_device or value.is_cpu)):
         flat = value.reshape(-1)
-        yield flat[:: len(flat) // 256 | 1].tolist()
+        yield flat[:: len(flat) // count | 1].tolist()
     elif isinstance(value, Number | str | bytes):
         yield value
     elif isinstance(value, Mapping | list | tuple) or is_dataclass(value):
         items = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
         for item in items.values() if isinstance(items, Mapping) else items:
-            yield from _some_values(item)
+            yield from _some_values(item, count, on_device=on_device)
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
-def _wrapped_indices(sampler: Any) -> list[int] | None:
+def _wrapped_indices(sampler: Any) -> Tensor | None:
     """Lightning deals the list that the user's own sampler has drawn for this epoch."""
     if type(sampler).__name__ != "DistributedSamplerWrapper":
         return None
-    indices = [sampler.dataset[index] for index in range(len(sampler.dataset))]
-    return list(map(int, indices)) if all(isinstance(index, Integral) for index in indices) else None
+    with suppress(TypeError, OverflowError):  # Its indices needn't be integers.
+        return torch.from_numpy(np.array(array("q", sampler.dataset[:])))
+    return None
 
 
 def _take(order: Order, loader: object, stack: ExitStack) -> bool:
-    sampler, now = distributed_sampler_of(loader), order_of(loader)
+    sampler: Any = distributed_sampler_of(loader)
+    now = order_of(loader)
     if order is None or now is None or order.keys() != now.keys():
         return False
     if "indices" in order:
         if len(order["indices"]) != len(now["indices"]):  # As with a sampler that resumes by itself.
             return False
-        stack.enter_context(replaced(sampler, "dataset", Drawn(order["indices"].tolist())))
+        stack.enter_context(replaced(sampler, "dataset", Drawn(sampler.dataset, order["indices"].tolist())))
     stack.enter_context(replaced(sampler, "seed", order["seed"]))
     return True
 

@@ -1,6 +1,7 @@
 """Lightning's callbacks whose state comes to differ between the workers while they train."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_hogwild.core import Team
-
-_CHECKPOINT_STATE = (
-    "best_k_models best_model_path best_model_score current_score kth_best_model_path kth_value last_model_path "
-    "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved"
-)
 
 
 def callbacks_named(trainer: Any, *class_names: str) -> list[Any]:
@@ -45,7 +41,7 @@ def write_spiking_batches(trainer: Any, error: BaseException) -> None:
 def sync_callbacks(trainer: Any, team: Team) -> None:
     """Gives all workers rank 0's record of checkpoints, and the weight average that has seen the most steps."""
     savers, averagers = callbacks_named(trainer, "ModelCheckpoint"), callbacks_named(trainer, "WeightAveraging")
-    records = [{key: vars(saver)[key] for key in _CHECKPOINT_STATE.split() if key in vars(saver)} for saver in savers]
+    records = list(map(_record_of, savers))
     counts = [int(averager._average_model.n_averaged) for averager in averagers]
     gathered = team.gather_by_rank((apply_to_collection(records, Tensor, Tensor.cpu), counts))
     if not trainer.is_global_zero:
@@ -55,3 +51,15 @@ def sync_callbacks(trainer: Any, team: Team) -> None:
         seen = {rank: counts[index] for rank, (_, counts) in gathered.items()}
         for tensor in (*averager._average_model.parameters(), *averager._average_model.buffers()):
             team.broadcast(tensor, max(seen, key=seen.__getitem__))
+
+
+def _record_of(saver: Any) -> dict[str, Any]:
+    """The plain attributes that ``ModelCheckpoint`` itself has, but for the time by its clock."""
+    stock = next(base for base in reversed(type(saver).__mro__) if base.__name__ == "ModelCheckpoint")
+    own = {key: vars(saver)[key] for key in _attributes_of(stock) if key in vars(saver) and key != "_last_time_checked"}
+    return {key: value for key, value in own.items() if isinstance(value, int | str | dict | Tensor | None)}
+
+
+@cache
+def _attributes_of(kind: type) -> list[str]:
+    return list(vars(kind()))

@@ -3,65 +3,71 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-
+from lightning_hogwild.launch.patching import followed, replaced, subclassed
 from lightning_hogwild.trainer.private.callbacks import callbacks_named
-from lightning_hogwild.trainer.private.counters import Counters, LoopCounters, Schedules
-from lightning_hogwild.launch.patching import subclassed
-
-
-class Deferred(NamedTuple):
-    """What Lightning would count after a worker's last batch. It counts only if no other worker has a longer shard."""
-
-    step: bool = False
-    epoch_schedulers: bool = False
+from lightning_hogwild.trainer.private.counters import BATCHES, STEPS, Counters, LoopCounters
+from lightning_hogwild.trainer.progress import Batch
+from lightning_hogwild.trainer.rates import HookRates, Rates
 
 
 class LoopState(NamedTuple):
     counters: Counters
-    schedules: Schedules | None
-    batch_is_open: bool
-    validated: bool
+    schedules: list[Any]
+    rates: Rates
+    batch: Batch
+
+
+class _Turn(NamedTuple):
+    """A batch that is being trained."""
+
+    step_before: int
+    started_before: int
+    steps_back: int | None  # How far the global step was put back for it, or None if it is trained in its turn.
+    on_update: Callable[[], None]
 
 
 class EpochLoop(LoopCounters):
-    """Lightning's loop has two halves for each batch: ``advance`` trains, and ``on_advance_end`` may validate.
+    """Owns the batch's state. :meth:`train` or :meth:`pass_batch` opens a batch, and :meth:`end_batch` closes it.
 
-    Here :meth:`train` or :meth:`pass_batch` is the first, and opens a batch. :meth:`end_batch` is the second. A batch
-    that is open at a meeting point is ended by Lightning itself.
+    A worker **passes** a batch that others train: it counts it, in the schedulers too.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, rates: HookRates) -> None:
         super().__init__(trainer)
-        self._stock = type(self._loop)
-        self._step_before: int | None = None  # While a batch is being trained.
+        self._stock, self._rates = type(self._loop), rates
+        self._batch = Batch.CLOSED
+        self._turn: _Turn | None = None
         self._before: LoopState | None = None  # While a batch is only half counted, or isn't to count at all.
-        self.is_rewound = False
-        self.on_update: Callable[[], None] = lambda: None  # Called when all batches so far have had their update.
         self.fetcher: Any = None
-        self.batch_is_open, self.deferred = False, Deferred()
-        self.optimized = False  # Whether the batch that was trained last ended in an optimizer step.
-        self.validates: bool | None = None  # Whether the open batch ends in validation. None leaves that to Lightning.
-        self.validated = False  # Whether the open batch has had its validation.
-        self.owes_validation = False  # After a resume, whether a clock had asked for one.
         self.has_trained = False
         self.accumulates_by_hand = False  # Whether a batch of manual optimisation has ended without a counted step.
-        self.epoch_has_validation: bool | None = None  # Lightning's last answer.
 
     @property
-    def position(self) -> int:
-        return int(self._progress.current.ready)
+    def batch(self) -> Batch:
+        return self._batch
+
+    @property
+    def is_in_batch(self) -> bool:
+        return self._turn is not None
+
+    @property
+    def is_out_of_turn(self) -> bool:
+        return self._turn is not None and self._turn.steps_back is not None
+
+    @property
+    def is_automatic(self) -> bool:
+        return bool(self.trainer.lightning_module.automatic_optimization)
 
     @property
     def at_end(self) -> bool:
-        return bool(self._progress.current.ready == self.trainer.num_training_batches)
+        return bool(self.position == self.trainer.num_training_batches)
 
     @property
     def at_max_steps(self) -> bool:
-        return bool(0 <= self._loop.max_steps <= self._loop.global_step)
+        return bool(0 <= self.trainer.max_steps <= self.trainer.global_step)
 
     @property
     def wants_stop(self) -> bool:
@@ -73,23 +79,19 @@ class EpochLoop(LoopCounters):
 
     @property
     def validation_due(self) -> bool:
-        if self.validated or not self.batch_is_open:
-            return False
-        return self.owes_validation or bool(self._stock._should_check_val_fx(self._loop, self.fetcher))
-
-    @property
-    def is_in_batch(self) -> bool:
-        return self._step_before is not None
+        if self._batch is Batch.OPEN:
+            return bool(self._stock._should_check_val_fx(self._loop, self.fetcher))
+        return self._batch is Batch.DUE
 
     @property
     def next_meeting(self) -> float:
         """The position of the next meeting point that all workers can foresee. It is infinite if there is none."""
-        trainer, loop, position = self.trainer, self._loop, self.position
+        trainer, position = self.trainer, self.position
         ends = [trainer.num_training_batches]
-        if loop.max_steps >= 0:
-            ends.append(position + (loop.max_steps - loop.global_step) * trainer.accumulate_grad_batches)
-        if loop._should_check_val_epoch() and (interval := trainer.val_check_batch) not in (None, math.inf):
-            counted = loop.total_batch_idx + 1 if trainer.check_val_every_n_epoch is None else position
+        if trainer.max_steps >= 0:
+            ends.append(position + (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+        if self._loop._should_check_val_epoch() and (interval := trainer.val_check_batch) not in (None, math.inf):
+            counted = self.total_batches if trainer.check_val_every_n_epoch is None else position
             ends.append(position + interval - counted % interval)
         return float(min(ends))
 
@@ -99,172 +101,123 @@ class EpochLoop(LoopCounters):
         return bool(callbacks_named(self.trainer, "_LRCallback"))
 
     @property
-    def combined_loader(self) -> Any:
-        return self.trainer.fit_loop._combined_loader
-
-    @property
-    def loader_mode(self) -> str:
-        return str(self.combined_loader._mode)
-
-    @property
-    def loaders(self) -> list[Any]:
-        return list(self.combined_loader.flattened)
-
-    @property
-    def own_batches(self) -> float:
-        """The length of this worker's shard. Infinite if unknown: an iterable's ``len`` often counts all shards."""
-        if any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in self.loaders):
-            return math.inf
-        try:
-            return len(self.combined_loader)
-        except (TypeError, NotImplementedError):
-            return math.inf
-
-    @property
-    def loader_is_done(self) -> bool:
-        return bool(self.fetcher.done)
-
-    @property
     def state(self) -> LoopState:
-        return LoopState(self.counters, self.schedules, self.batch_is_open, self.validated)
+        return LoopState(self.counters, self.schedules, self._rates.state, self._batch)
 
     @state.setter
     def state(self, state: LoopState) -> None:
-        self.counters, self.schedules, self.batch_is_open, self.validated = state
+        self.counters, self.schedules, self._rates.state, self._batch = state
 
     @property
     def state_to_save(self) -> LoopState:
         """The state to save if training ends here. A batch counts wholly, with its schedulers, or not at all."""
         state = self._before or self.state
         counters = state.counters.at(state.counters.position)
-        if self._before is None and self.is_in_batch:
-            counters = counters._replace(is_last_batch=self.at_end)
+        if state.batch is Batch.COUNTED:
+            return state._replace(counters=counters._replace(is_last_batch=self.at_end), batch=Batch.OPEN)
         return state._replace(counters=counters)
 
-    def begin_epoch(self, fetcher: Any) -> None:
-        self.fetcher, self.validates = fetcher, None
-
-    def batches(self, *, restart: bool) -> Any:
-        """The loader's iterator, without the fetcher's look-ahead."""
-        return (iter(self.fetcher) if restart else self.fetcher).iterator
+    def counting(self) -> AbstractContextManager[None]:
+        """For the length of a run. Lightning's own calls of the schedulers must then do nothing."""
+        return followed(self._progress, "increment_processed", self._count_trained)
 
     def resumes_at_validation(self) -> bool:
-        """Lets a resumed loop do what it does before its first batch, and says whether validation comes first."""
+        """Lets a loop that Lightning has resumed do what it does first, and says whether that is a validation."""
         if self._loop.restarting:
             with suppress(StopIteration):
                 self._stock.advance(self._loop, iter(()))
                 return True
+        self._loop.restarting = False
         return False
 
-    def leave_meeting(self) -> None:
-        self.validates, self.epoch_has_validation = False, None
+    def train(self, fetcher: Any, on_update: Callable[[], None], position: int | None = None) -> bool:
+        """Runs Lightning's own step, and says whether there was a batch. ``on_update`` follows an optimizer step.
 
-    @contextmanager
-    def rewound_to(self, position: int) -> Iterator[None]:
-        """For a batch that is trained out of its turn. It leaves the counters and the schedulers as they were."""
-        state, deferred = self.state, self.deferred
-        self._before, self.is_rewound = state, True
-        self.counters = state.counters.at(position)._replace(is_last_batch=False)
-        is_manual = not self.trainer.lightning_module.automatic_optimization
-        try:
-            with ExitStack() as stack:  # The module steps its schedulers itself, and one step too many may raise.
-                for config in self.trainer.lr_scheduler_configs if is_manual else ():
-                    stack.enter_context(subclassed(config.scheduler, step=lambda *_, **__: None))
-                yield
-        finally:
-            self.state, self.deferred = state, deferred
-            self._before, self.is_rewound = None, False
-
-    def train(self, fetcher: Any) -> bool:
-        """Runs Lightning's own step. Says False if there was no batch, or a hook has ended this worker's epoch."""
-        self._before, self._step_before = self._before or self.state, self._loop.global_step
-        self.batch_is_open, self.validated, self.deferred = False, False, Deferred()
-        try:
-            self._stock.advance(self._loop, fetcher)
-        except StopIteration:
-            self.batch_is_open = False
-            self._counted()
-        finally:
-            self._step_before = None
-            if self._progress.is_last_batch and not self.at_end:  # Another worker may have more.
-                self._progress.is_last_batch = False
-        return self.batch_is_open
-
-    def end_batch(self) -> None:
-        self._stock.on_advance_end(self._loop, self.fetcher)
-        self._loop.on_iteration_done()
-        self.batch_is_open = False
+        A batch with a ``position`` is out of its turn. Its hooks see that position and its step, and it doesn't count.
+        """
+        self._rates.follow(self.total_batches)
+        self._before = self.state
+        with ExitStack() as stack:
+            steps_back = None if position is None else stack.enter_context(self._rewound_to(position))
+            self._turn = _Turn(self.trainer.global_step, self._trackers[1]["started"], steps_back, on_update)
+            self._batch = Batch.TRAINING
+            try:
+                self._stock.advance(self._loop, fetcher)
+            except StopIteration:
+                self._batch, self._before = Batch.REFUSED if self._batch is Batch.COUNTED else Batch.CLOSED, None
+                return False
+            finally:
+                self._turn = None
+                self._progress.is_last_batch &= self.at_end  # Another worker may have more.
+            self._rates.notice(self.total_batches)
+            self._batch, self.has_trained = Batch.OPEN, True
+        return True
 
     def after_optimizer_step(self) -> None:
         """A fault may come before the batch ends. Under manual optimisation, more steps may follow in this batch."""
-        if self._step_before is not None and self.trainer.lightning_module.automatic_optimization:
-            self.on_update()
-
-    def account_for_step(self, interval: str) -> bool:
-        """Returns whether the schedulers may run now. If not, it takes back the step that Lightning has counted."""
-        step_before, counts = self._step_before, not self.is_rewound
-        if step_before is None:
-            return True
-        if interval == "epoch":
-            if not self.at_end:
-                self.deferred = self.deferred._replace(epoch_schedulers=True)
-            return self.at_end and counts
-        automatic = self.trainer.lightning_module.automatic_optimization
-        counted = automatic and self._loop.global_step != step_before
-        # Lightning can't count an unwrapped optimizer's steps, so under manual optimisation assume one.
-        self.optimized = counted or not automatic
-        self.accumulates_by_hand |= not automatic and self._loop.global_step == step_before
-        if self._has_updated(automatic=automatic):
-            self.on_update()
-        cut_short = self._progress.is_last_batch and not self.at_end and not self._loop._accumulated_batches_reached()
-        if counts and not cut_short:
-            return True
-        if counted:
-            self._optimizer.step.increment_by(-1)
-            self.deferred = Deferred(step=True)
-        return False
-
-    def after_schedulers(self, interval: str, *, plateau: bool) -> None:
-        """Lightning runs the Plateau schedulers last in a batch, and the others before ``on_train_batch_end``."""
-        if plateau:
-            self.batch_is_open = self.owes_validation = False
-        elif self.is_in_batch and (interval == "epoch" or not self._loop._num_ready_batches_reached()):
-            self.batch_is_open = self.has_trained = True
-            self._counted()
+        if self._turn and self.is_automatic:
+            self._turn.on_update()
 
     def pass_batch(self) -> None:
-        """Counts a batch without training on one."""
-        self._before, self.validated = self.state, False
-        if self.batch_is_open and not self._loop._should_accumulate():
+        self._before, self._rates.has_passed = self.state, True
+        if self._batch.is_open and self._ends_step:
             self._loop._batches_that_stepped += 1
-        self._progress.increment_by(1)
-        self._progress.is_last_batch, self.batch_is_open, self.deferred = self.at_end, True, Deferred()
-        self._count(step=not self._loop._should_accumulate(), epoch_schedulers=self.at_end)
+        self._add(BATCHES, 1)
+        self._progress.is_last_batch = self.at_end
+        self._rates.follow(self.total_batches)
+        self._count(step=self._ends_step, ends_epoch=self.at_end)
+        self._batch, self._before = Batch.OPEN, None
         self.notify_callbacks()
 
     def pass_to(self, position: int) -> None:
         while self.position < position:
             self.pass_batch()
 
-    def end_epoch_early(self, deferred: Deferred) -> None:
-        """Makes the current position the epoch's last, now that no worker has gone further."""
-        self._before = self.state
-        self._progress.is_last_batch = True
-        self._count(*deferred)
-        if deferred.step:
-            self.notify_callbacks()
+    def join(self, counters: Counters, batch: Batch) -> None:
+        """Goes to where another worker is, or where a checkpoint was saved."""
+        self.pass_to(counters.position)
+        self.counters, self._batch = counters, batch
+
+    def end_epoch(self) -> None:
+        """Makes this position the epoch's last, now that no worker goes further. Its last step may be a short one."""
+        if self._batch is not Batch.CLOSED and not (self.at_end or self._progress.is_last_batch):
+            self._before, step = self.state, self._batch.is_open and not self._ends_step
+            self._progress.is_last_batch = True
+            self._count(step=step, ends_epoch=True)
+            self._before = None
+            if step:
+                self.notify_callbacks()
+        if self._batch is Batch.REFUSED:
+            self._batch = Batch.CLOSED
 
     def fit_to_epoch(self, *, was_finished: bool) -> None:
         """After a resume with other shards, the epoch may be shorter or longer than the position says."""
         end, counters = self.trainer.num_training_batches, self.counters
         if end < math.inf and (counters.is_last_batch or was_finished or self.position >= end):
             self.counters = counters.at(end)._replace(is_last_batch=True)
-            self._count(step=False, epoch_schedulers=not counters.is_last_batch)
+            self._count(step=False, ends_epoch=not counters.is_last_batch)
 
-    def note_end_of_shard(self) -> None:
-        """For a worker whose last batch was counted without it: defers what training that batch would have."""
-        if self.batch_is_open and not self._loop._num_ready_batches_reached():
-            self.deferred = Deferred(step=not self._loop._accumulated_batches_reached(), epoch_schedulers=True)
+    def agree_to_validate(self) -> None:
+        self._batch = Batch.DUE
+
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        """Around the hooks at the end of any evaluation."""
+        if is_the_batchs := self._batch is Batch.DUE:
+            self._batch = Batch.JUDGING
+        yield
+        if is_the_batchs:
+            self._batch = Batch.VALIDATED
+
+    def end_batch(self, validate: Callable[[], None] | None = None) -> None:
+        """``validate`` is Lightning's own end of a batch, which runs only at a meeting point."""
+        if validate:
+            with replaced(self._loop, "_batches_that_stepped", self._loop._batches_that_stepped):
+                validate()
+        if self._ends_step:
+            self._step_schedulers("step", plateau=True)
+            self._loop._batches_that_stepped += 1
+        self._batch = Batch.CLOSED
 
     def notify_callbacks(self) -> None:
         """Runs the callbacks that follow the count of steps, and need no batch."""
@@ -272,22 +225,55 @@ class EpochLoop(LoopCounters):
         for callback in callbacks_named(trainer, "ProgressBar") + callbacks_named(trainer, "ModelCheckpoint"):
             callback.on_train_batch_end(trainer, trainer.lightning_module, None, None, self.position - 1)
 
-    def _has_updated(self, *, automatic: bool) -> bool:
-        """A manual batch without a step may be accumulating. With unwrapped optimizers, no step is ever counted."""
-        if automatic:
-            return not self._loop._should_accumulate()
-        return self._loop.global_step != self._step_before or not self._step_before
+    @property
+    def _ends_step(self) -> bool:
+        return self._progress.is_last_batch or self.at_end or not self.position % self.trainer.accumulate_grad_batches
 
-    def _counted(self) -> None:
-        if not self.is_rewound:
-            self._before = None
+    @contextmanager
+    def _rewound_to(self, position: int) -> Iterator[int]:
+        state, accumulation = self.state, self.trainer.accumulate_grad_batches
+        steps = -(-self.position // accumulation) if state.counters.is_last_batch else self.position // accumulation
+        steps_back = steps - position // accumulation if self.is_automatic else 0
+        self.counters = state.counters.at(position)._replace(is_last_batch=False)
+        self._add(STEPS, -steps_back)
+        try:
+            with ExitStack() as stack:  # The module steps its schedulers itself, and one step too many may raise.
+                for config in () if self.is_automatic else self.trainer.lr_scheduler_configs:
+                    stack.enter_context(subclassed(config.scheduler, step=lambda *_, **__: None))
+                yield steps_back
+        finally:
+            self.state, self._before, self._rates.has_passed = state, None, True
 
-    def _count(self, step: bool, epoch_schedulers: bool) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
-            if step and self.trainer.lightning_module.automatic_optimization:
-                self._optimizer.step.increment_by(1)
-                self._stock.update_lr_schedulers(self._loop, "step", update_plateau_schedulers=False)
-            if epoch_schedulers:
-                self._stock.update_lr_schedulers(self._loop, "epoch", update_plateau_schedulers=False)
-        self._counted()
+    def _count_trained(self) -> None:
+        """Runs between a batch's training step and the hooks at its end."""
+        if (turn := self._turn) is None:
+            return
+        steps, automatic = self.trainer.global_step - turn.step_before, self.is_automatic
+        self._rates.notice(self.total_batches)
+        if self._trackers[1]["started"] > turn.started_before:  # Otherwise a hook has refused it, or it is None.
+            self.accumulates_by_hand |= not (automatic or steps)
+            # A manual batch without a step may be accumulating. With unwrapped optimizers, no step is ever counted.
+            if self._ends_step if automatic else steps or not turn.step_before:
+                turn.on_update()
+        is_short = self._ends_step and not self.at_end and self.position % self.trainer.accumulate_grad_batches
+        if automatic and (is_short or turn.steps_back is not None):  # A short step counts if it ends the epoch.
+            self._add(STEPS, (turn.steps_back or 0) - steps)
+        if turn.steps_back is None:
+            self._count(step=self._ends_step and not is_short, ends_epoch=self.at_end, is_trained=True)
+            self._batch, self._before = Batch.COUNTED, None
+
+    def _count(self, *, step: bool, ends_epoch: bool, is_trained: bool = False) -> None:
+        with ExitStack() as stack:
+            if not is_trained:
+                self._add(STEPS, step and self.is_automatic)
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+            if step:
+                self._step_schedulers("step", plateau=False)
+            if ends_epoch:
+                self._step_schedulers("epoch", plateau=False)
+
+    def _step_schedulers(self, interval: str, *, plateau: bool) -> None:
+        if self.trainer.strategy.lr_scheduler_configs:
+            self._stock.update_lr_schedulers(self._loop, interval, update_plateau_schedulers=plateau)
+            self._rates.accept()

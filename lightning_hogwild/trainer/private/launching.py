@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_hogwild.core import Session
-from lightning_hogwild.trainer.private.namespaces import namespace_of
+from lightning_hogwild.core import Session, Team
 from lightning_hogwild.launch.patching import replaced
+from lightning_hogwild.trainer.private.names import namespace_of
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
@@ -56,14 +56,14 @@ def weights_synced_by(trainer: Any, session: Session) -> AbstractContextManager[
     return replaced(namespace_of(trainer)[0].strategies.ddp, "_sync_module_states", session.sync_with_rank_zero)
 
 
-def data_prepared_in(trainer: Any, session: Session) -> AbstractContextManager[None]:
+def data_prepared_in(trainer: Any, team: Team) -> AbstractContextManager[None]:
     """Around ``prepare_data`` Lightning makes a process group of all ranks, which would wait for the dead for ever."""
 
     @contextmanager
     def barrier() -> Iterator[None]:
-        with replaced(session.deaths, "may_stand_still", True):  # A download may take any time.
+        with replaced(team.deaths, "may_stand_still", True):  # A download may take any time.
             yield
-        session.team.gather(None)
+        team.gather(None)
 
     return replaced(namespace_of(trainer)[0].trainer.connectors.data_connector, "_InfiniteBarrier", barrier)
 

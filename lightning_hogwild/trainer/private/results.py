@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torchmetrics.metric
 from torch import Tensor
 
 from lightning_hogwild.core import Team
-from lightning_hogwild.trainer.collectives import combine, gather_when_done
 from lightning_hogwild.launch.patching import replaced
+from lightning_hogwild.trainer.collectives import combine, gather_when_done
 
 
 class _Logged(NamedTuple):
@@ -89,9 +90,9 @@ def _shared_items(results: Any) -> list[tuple[str, Any]]:
 
 def _describe(item: Any) -> _Logged:
     meta = copy.copy(item.meta)
-    meta._sync = type(meta.sync)(_should=meta.sync.should, _op=meta.sync.op)  # Without its link to the strategy.
+    meta.sync = replace(meta.sync, fn=None)  # Without its link to the strategy.
     total = item.value.detach().cpu() if item.is_tensor else None
-    weight = item.cumulated_batch_size.cpu() if item.is_tensor and meta.is_mean_reduction else None
+    weight = item.cumulated_batch_size.cpu() if hasattr(item, "cumulated_batch_size") else None
     return _Logged(type(item), meta, item._computed is not None, total, weight)
 
 

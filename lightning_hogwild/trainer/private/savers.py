@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from lightning_hogwild.core import Session
+from lightning_hogwild.core import Session, Team
+from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.private.callbacks import callbacks_named
 from lightning_hogwild.trainer.private.epoch import EpochLoop
-from lightning_hogwild.launch.patching import replaced
 
 RESCUE = "rescue"
 _SAVING = ("_save_topk_checkpoint", "_save_last_checkpoint")
@@ -18,8 +18,8 @@ _SAVING = ("_save_topk_checkpoint", "_save_last_checkpoint")
 class DueSavers:
     """Each worker's callbacks still decide when a checkpoint is due, and only note it here."""
 
-    def __init__(self, loop: EpochLoop, session: Session) -> None:
-        self._loop, self._session = loop, session
+    def __init__(self, loop: EpochLoop, session: Session, team: Team) -> None:
+        self._loop, self._session, self._team = loop, session, team
         self._savers: list[Any] = []
         self.by_step: set[int] = set()  # Indices into the savers, which are the same on all workers.
         self.by_clock: set[int] = set()
@@ -29,8 +29,7 @@ class DueSavers:
     def intercepting(self) -> Iterator[None]:
         """A subclass with its own ``on_train_batch_end`` may expect the file at once, so it saves by itself."""
         savers = callbacks_named(self._loop.trainer, "ModelCheckpoint")
-        savers = [s for s in savers if type(s).on_train_batch_end.__qualname__.startswith("ModelCheckpoint.")]
-        self._savers = [s for s in savers if s._every_n_train_steps or s._train_time_interval is not None]
+        self._savers = [s for s in savers if type(s).on_train_batch_end.__qualname__.startswith("ModelCheckpoint.")]
         with ExitStack() as stack:
             for index, saver in enumerate(self._savers):
                 for name in _SAVING:
@@ -43,7 +42,7 @@ class DueSavers:
         for index in sorted(indices):
             saver = self._savers[index]
             step_saved, candidates = saver._last_global_step_saved, saver._monitor_candidates(trainer)
-            candidates = self._session.team.gather(candidates)[0]  # With different names, some would try "-v1".
+            candidates = self._team.gather(candidates)[0]  # With different names, some would try "-v1".
             if saver.save_top_k == -1 and saver.monitor is None:
                 saver.best_model_path = ""  # Or a second timed checkpoint at one step would replace the first.
             for name in _SAVING:
@@ -58,7 +57,7 @@ class DueSavers:
             stock(trainer, *args, **kwargs)
         elif self._savers[index]._train_time_interval is not None:
             self.by_clock.add(index)
-        elif trainer.global_step != self.saved_at and not self._loop.is_rewound:
+        elif trainer.global_step != self.saved_at and not self._loop.is_out_of_turn:
             self.by_step.add(index)
 
 

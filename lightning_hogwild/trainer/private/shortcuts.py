@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hogwild.launch.settings import TESTED
-from lightning_hogwild.trainer.private.namespaces import namespace_of
 from lightning_hogwild.launch.patching import replaced, subclassed
+from lightning_hogwild.launch.settings import TESTED
+from lightning_hogwild.trainer.private.names import namespace_of
 
 Patch = AbstractContextManager[None]
 
@@ -31,7 +31,7 @@ def _patches(trainer: Any, pytorch: Any) -> Iterator[Patch]:
     if type(trainer.profiler) is pytorch.profilers.PassThroughProfiler:
         if getattr(trainer.strategy.batch_to_device, "__func__", None) is pytorch.strategies.Strategy.batch_to_device:
             yield _no_transfer_on_cpu(trainer, pytorch.core.hooks.DataHooks)
-        if not pytorch.trainer.call.log.isEnabledFor(logging.DEBUG):
+        if not logging.getLogger(pytorch.trainer.call.__name__).isEnabledFor(logging.DEBUG):
             yield from _direct_hooks(trainer, pytorch.trainer.call)
     yield _stage_by_identity(trainer, pytorch.trainer.states.RunningStage.TRAINING)
     yield _remembered_signature(loop, module)

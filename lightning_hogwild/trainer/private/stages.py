@@ -3,34 +3,37 @@
 Lightning guesses the stage from its counters, and then skips or repeats hooks, validation and schedulers.
 """
 
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
-from lightning_hogwild.core import Team
+from lightning_hogwild.launch.patching import followed, preceded, replaced
 from lightning_hogwild.trainer.private.callbacks import callbacks_named, deciding_callbacks
 from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
 from lightning_hogwild.trainer.private.fetching import load_own_states
-from lightning_hogwild.trainer.private.namespaces import namespace_of
-from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.progress import Progress, Stage
+
+log = logging.getLogger(__name__)
 
 
 class Stages:
-    def __init__(self, loop: EpochLoop, team: Team) -> None:
-        self._team, self._call = team, namespace_of(loop.trainer)[0].trainer.call
+    """Owns the :class:`Stage`."""
+
+    def __init__(self, loop: EpochLoop) -> None:
         self._loop, self._trainer, self._fit = loop, loop.trainer, loop.trainer.fit_loop
-        self.stage: Stage | None = None  # None before training, and while Lightning resumes by itself.
+        self._stage: Stage | None = None
         self.epoch = 0
         self.resumed: Progress | None = None
         """From the checkpoint, until the workers train again."""
         self._resumed_epoch: int | None = None
-        self._ends_epoch = False  # Whether the epoch's last hooks are running.
-        self._has_reached_module = False  # The module's `on_train_epoch_end` comes after most callbacks'.
+        self.has_given_up_hook = False  # If so, a rescue file is worth saving though nothing was trained.
+
+    @property
+    def stage(self) -> Stage | None:
+        """None before training, and while Lightning resumes by itself."""
+        return self._stage
 
     @property
     def resumes_in_epoch(self) -> bool:
@@ -39,21 +42,27 @@ class Stages:
     @property
     def counts(self) -> list[int]:
         """By these a resumed run tells whether a hook has edited Lightning's own part of the checkpoint."""
-        epochs = self._fit.epoch_progress.current
-        return [self._trainer.global_step, self._fit.epoch_loop.total_batch_idx, epochs.processed, epochs.completed]
+        trainer, completed = self._trainer, self._fit.epoch_progress.current.completed
+        return [trainer.global_step, self._loop.total_batches - 1, trainer.current_epoch, completed]
 
-    def enter(self, stage: Stage | None, *, next_epoch: bool = False) -> None:
-        self.stage, self.epoch = stage, self._trainer.current_epoch + next_epoch
+    def enter(self, stage: Stage | None) -> None:
+        """Of the same epoch."""
+        self._stage = stage
 
-    def begin_save_in_hook(self) -> tuple[Stage | None, bool]:
-        """Returns the stage to save, and whether validation is over.
+    def enter_next_epoch(self) -> None:
+        self._stage, self.epoch = Stage.STARTING, self.epoch + 1
 
-        A hook that saves counts as done from here on, if it is the last of its stage.
-        """
-        if self.stage is Stage.DECIDING:
-            self.stage = Stage.ENDING
-        stage = Stage.DECIDING if self.stage is Stage.TRAINING and self._has_reached_module else self.stage
-        return stage, self._loop.validated or self._trainer.lightning_module._current_fx_name == "on_validation_end"
+    def begin_training(self) -> Progress | None:
+        """Returns the checkpoint's record, if this is where the run goes on from it."""
+        self.enter(Stage.TRAINING)
+        resumed, self.resumed = self.resumed, None
+        return resumed
+
+    def begin_save_in_hook(self) -> Stage | None:
+        """Returns the stage to save. A hook that saves counts as done from here on, if it is the last of its stage."""
+        if self._stage is Stage.DECIDING:
+            self._stage = Stage.ENDING
+        return Stage.DECIDING if self._stage is Stage.MODULES_HOOK else self._stage
 
     def compute_own_metrics(self) -> None:
         """After a fault. What the epoch's last hooks have logged may be unreduced, and this worker's must do."""
@@ -77,8 +86,10 @@ class Stages:
         if self.stage is Stage.STARTING:
             self._set_epoch(self.epoch)
             counters = counters.for_next_epoch()
-        elif self.stage is Stage.TRAINING and counters.position and not self._ends_epoch:
+        elif self.stage is Stage.TRAINING and counters.position:
             counters = counters.at(counters.position, unfinished=1)  # As in `on_train_batch_end`.
+            if counters.is_last_batch:  # Or Lightning would begin one device's next epoch at this position.
+                counters = counters.moved_in_epoch(counters.position * (self._trainer.world_size - 1))
         self._loop.state = state._replace(counters=counters)
 
     def resume(self, progress: Progress) -> None:
@@ -86,14 +97,13 @@ class Stages:
         trainer, loop = self._trainer, self._loop
         metrics = {name: value.to(trainer.strategy.root_device) for name, value in progress.metrics.items()}
         trainer._logger_connector._callback_metrics.update(metrics)
-        loop.counters = loop.counters.at(loop.position)
-        self.stage, self.epoch, self.resumed = progress.stage, progress.epoch, progress
+        loop.counters = loop.counters.moved_in_epoch(progress.position - loop.position).at(progress.position)
+        self._stage, self.epoch, self.resumed = progress.stage, progress.epoch, progress
         if self.stage in (Stage.DECIDING, Stage.ENDING):
             self._end_epoch(progress)
         if in_epoch := self.stage is Stage.TRAINING:
             self._fit._restarting, self._resumed_epoch = True, self.epoch
-            loop.batch_is_open, loop.validated = progress.batch_is_open, progress.validated
-            loop.owes_validation = progress.validation_is_due
+            loop.join(loop.counters, progress.batch)
         else:
             self.resumed = None
         if len(progress.shards) == trainer.world_size and (own := progress.shards[trainer.global_rank].loaders):
@@ -105,45 +115,45 @@ class Stages:
     def begin_epoch(self) -> None:
         """In mid-epoch Lightning calls no ``on_train_epoch_start``, which is where the accumulation is scheduled."""
         if not self.resumes_in_epoch:
-            self.enter(Stage.STARTING)
+            self._stage, self.epoch = Stage.STARTING, self._trainer.current_epoch
             return
         for scheduler in callbacks_named(self._trainer, "GradientAccumulationScheduler"):
             scheduler.on_train_epoch_start(self._trainer)
 
     @contextmanager
-    def ending_epoch(self) -> Iterator[None]:
-        """The values logged before a resume are gone, so a key may be missing at the end of that epoch."""
-        self._ends_epoch, call = True, self._call
+    def ending_epoch(self, before_deciding: Callable[[], None]) -> Iterator[None]:
+        """Around the epoch's last hooks: most callbacks', then the module's, then the deciding callbacks'."""
+        trainer, name, deciding = self._trainer, "on_train_epoch_end", deciding_callbacks(self._trainer)
+        others = [callback for callback in trainer.callbacks if all(callback is not one for one in deciding)]
+        self.enter(Stage.CALLBACKS_HOOKS if others else Stage.MODULES_HOOK)
         with ExitStack() as stack:
-            for name in ("_call_callback_hooks", "_call_lightning_module_hook"):
-                stack.enter_context(replaced(call, name, partial(self._call_hooks, name, getattr(call, name))))
-            if self._resumed_epoch == self._trainer.current_epoch:
+            for last in others[-1:]:
+                stack.enter_context(followed(last, name, lambda: self.enter(Stage.MODULES_HOOK)))
+            for first in deciding[:1]:
+                stack.enter_context(preceded(first, name, before_deciding))
+            if self._resumed_epoch == trainer.current_epoch:
                 self._fit._restarting = False  # Or Lightning would skip the Plateau schedulers.
-                stack.enter_context(self._allowing_missing_keys())
+                stack.enter_context(self._allowing_missing_keys())  # The values logged before the resume are gone.
+                stack.enter_context(self._giving_up_a_hook_without_batches())
             yield
-        self._ends_epoch, self._has_reached_module, self.resumed = False, False, None
+        self.resumed = None
+        if self._stage is not Stage.STARTING:
+            self._stage = Stage.ENDING
 
-    def _call_hooks(self, caller: str, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A hook that stacks its steps' outputs fails on a worker that has had no batch since the resume.
-
-        That must not fail every restart, and Lightning itself skips the hooks in such a case.
-        """
-        if trainer is not self._trainer or args[0] != "on_train_epoch_end" or kwargs.get("monitoring_callbacks"):
-            return stock(trainer, *args, **kwargs)
-        self._has_reached_module |= caller == "_call_lightning_module_hook"
+    @contextmanager
+    def _giving_up_a_hook_without_batches(self) -> Iterator[None]:
+        """A hook that stacks its steps' outputs fails if there were none. That must not fail every restart."""
         try:
-            return stock(trainer, *args, **kwargs)
-        except Exception as error:
-            had_no_batch = self._resumed_epoch == trainer.current_epoch and not self._loop.has_trained
-            if not (had_no_batch and self._team.others_gather_next()):
-                raise
-            trainer.lightning_module._current_fx_name = None
-            warnings.warn(
-                f"`on_train_epoch_end` raised {error!r} on rank {self._team.rank}, which has had no batch since the "
-                "resume. Training goes on without the rest of that hook.",
-                stacklevel=1,
-            )
-            return None
+            yield
+        except Exception:
+            if self._stage in (Stage.CALLBACKS_HOOKS, Stage.MODULES_HOOK) and not self._loop.has_trained:
+                self._stage, self.has_given_up_hook = Stage.DECIDING, True
+                log.error(
+                    f"`on_train_epoch_end` failed on rank {self._trainer.global_rank}, which has had no batch since "
+                    "the resume. If it needs the outputs of steps, have it return when there are none. Or resume from "
+                    "the rescue checkpoint, which goes on after that hook."
+                )
+            raise
 
     def _end_epoch(self, progress: Progress) -> None:
         """As in Lightning, an epoch that a stop has cut short goes on only if there is a ``max_steps``."""
@@ -155,9 +165,9 @@ class Stages:
             if reached_end:
                 self._fit.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         if not (reached_end or progress.all_finished) and trainer.global_step < trainer.max_steps:
-            self.stage = Stage.TRAINING
+            self._stage = Stage.TRAINING
         else:
-            self.stage, self.epoch = Stage.STARTING, progress.epoch + 1
+            self._stage, self.epoch = Stage.STARTING, progress.epoch + 1
 
     @contextmanager
     def _allowing_missing_keys(self) -> Iterator[None]:

@@ -6,33 +6,44 @@
 - When rank 0's own code asks for one inside a batch, the pause takes place within that call.
 """
 
-import pickle
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from lightning_hogwild.core import Entry, Session
-from lightning_hogwild.trainer.data import replay
-from lightning_hogwild.trainer.epoch.batches import BatchSource
-from lightning_hogwild.trainer.private.callbacks import sync_callbacks
-from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
-from lightning_hogwild.trainer.private.fetching import loader_states
-from lightning_hogwild.trainer.private.launching import RequeueSignal
+from lightning_hogwild.core import Entry, Session, Team
 from lightning_hogwild.launch.patching import replaced
+from lightning_hogwild.trainer.data import replay
+from lightning_hogwild.trainer.private.callbacks import sync_callbacks
+from lightning_hogwild.trainer.private.counters import filled_in, sendable
+from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
+from lightning_hogwild.trainer.private.fetching import TrainingData, loader_states
+from lightning_hogwild.trainer.private.launching import RequeueSignal
 from lightning_hogwild.trainer.private.results import sync_step_values
 from lightning_hogwild.trainer.private.savers import DueSavers
 from lightning_hogwild.trainer.private.stages import Stages
-from lightning_hogwild.trainer.progress import Progress, Shard, Stage
+from lightning_hogwild.trainer.progress import Batch, Progress, Shard, Stage
+from lightning_hogwild.trainer.rates import HookRates
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Queue(Protocol):
+    data: TrainingData
+
+    def record(self, entries: Sequence[Entry]) -> list[Shard]: ...
+
+    def orders(self) -> list[replay.Order]: ...
 
 
 class Driver(Protocol):
     loop: EpochLoop
     stages: Stages
-    source: BatchSource | None
+    rates: HookRates
+
+    @property
+    def queue(self) -> Queue | None: ...
 
     @property
     def in_lock_step(self) -> bool: ...
@@ -42,19 +53,18 @@ class Driver(Protocol):
 
 class _Worker(NamedTuple):
     entry: Entry
+    loaders: list[Any]  # The states of those that keep one.
+    fetched: int
     state: LoopState | None = None  # If it is in the epoch's training.
-    loaders: tuple[list[Any], int] | None = None
     is_in_batch: bool = True
 
 
 class Checkpoints:
-    def __init__(self, driver: Driver, session: Session) -> None:
+    def __init__(self, driver: Driver, session: Session, team: Team) -> None:
         self._driver, self._loop, self._stages = driver, driver.loop, driver.stages
-        self._trainer, self._session, self._team = driver.loop.trainer, session, session.team
-        self.savers, self._requeue = (
-            DueSavers(self._loop, session),
-            RequeueSignal(self._trainer, session.report_sigterm),
-        )
+        self._trainer, self._session, self._team = driver.loop.trainer, session, team
+        self.savers = DueSavers(self._loop, session, team)
+        self._requeue = RequeueSignal(self._trainer, session.report_sigterm)
         self._stock_save = self._trainer.save_checkpoint
         self._calls: list[Call] = []  # Rank 0's calls of `trainer.save_checkpoint` that wait for a pause.
         self.progress: Progress | None = None  # For the checkpoint that is being saved.
@@ -67,8 +77,8 @@ class Checkpoints:
 
     @property
     def has_requests(self) -> bool:
-        """Whether SLURM or the user's own code has asked for a checkpoint that isn't saved yet."""
-        return bool(self._calls or self._requeue.is_pending)
+        """Whether a checkpoint is wanted even if nothing has been trained, as by SLURM or the user's own code."""
+        return bool(self._calls or self._requeue.is_pending or self._stages.has_given_up_hook)
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -117,11 +127,12 @@ class Checkpoints:
         elif self._session.training:
             self._save_in_step((args, kwargs))
         else:
-            stage, validated = self._stages.begin_save_in_hook()
+            stage = self._stages.begin_save_in_hook()
             try:
                 self._agree(together=True)
-                if self.progress and stage:
-                    self.progress = replace(self.progress, stage=stage, validated=validated)
+                if self.progress and stage:  # An `on_validation_end` that saves must not run again.
+                    batch = Batch.VALIDATED if self.progress.batch is Batch.JUDGING else self.progress.batch
+                    self.progress = replace(self.progress, stage=stage, batch=batch)
                 self._stock_save(*args, **kwargs)
             finally:
                 self.progress = None
@@ -153,54 +164,52 @@ class Checkpoints:
 
     def _agree(self, *, together: bool) -> LoopState:
         """Sets :attr:`progress`, and returns the state of the loop that goes with it: the furthest that is known."""
-        team, loop, stages, trainer = self._team, self._loop, self._stages, self._trainer
-        state, own_states = loop.state_to_save, loader_states(trainer)
-        workers = [_Worker(team.journal.entry(rank)) for rank in range(team.size)]
+        team, loop, stages, queue = self._team, self._loop, self._stages, self._driver.queue
+        state, loaders = loop.state_to_save, (loader_states(self._trainer), queue.data.fetched if queue else 0)
+        answers = {}
         if together:
-            offered = state if stages.stage is Stage.TRAINING and self._can_send(state) else None
-            answers = team.gather_by_rank(_Worker(workers[team.rank].entry, offered, own_states, loop.is_in_batch))
-            workers = [answers.get(rank) or _Worker(team.journal.entry(rank)) for rank in range(team.size)]
+            offered = state._replace(schedules=sendable(state.schedules)) if stages.stage is Stage.TRAINING else None
+            answers = team.gather_by_rank(_Worker(team.journal.entry(team.rank), *loaders, offered, loop.is_in_batch))
+        workers = [answers.get(rank) or _Worker(team.journal.entry(rank), *loaders) for rank in range(team.size)]
         if len(states := [worker.state for worker in workers if worker.state]) == len(team.living):
-            state = max(states, key=lambda one: one.counters.position)
+            furthest = max(states, key=lambda one: one.counters.position)
+            state = furthest._replace(schedules=filled_in(furthest.schedules, state.schedules))
         if stages.stage is None:
             self.progress = None
         elif stages.resumed is not None:
             self.progress = replace(stages.resumed, counts=stages.counts, stage=stages.stage, epoch=stages.epoch)
         else:
-            self.progress = progress = Progress(
-                counts=stages.counts,
-                epoch=stages.epoch,
-                stage=stages.stage,
-                position=state.counters.position,
-                metrics=stages.metrics(),
-                batch_is_open=state.batch_is_open,
-                validated=state.validated,
-                validation_is_due=loop.validates_by_clock and bool(loop.validates or loop.owes_validation),
-                step_is_saved=self.savers.saved_at == trainer.global_step and state.counters.position == loop.position,
-                epoch_batches=trainer.num_training_batches,
-                batch_sizes=replay.batch_sizes(loop.loaders) if self._driver.source else [],
-                accumulation=int(trainer.accumulate_grad_batches),
-            )
-            progress.shards = [Shard(0) for _ in workers]
-            if self._driver.source and stages.stage is not Stage.STARTING:
-                progress.shards = self._driver.source.shards([worker.entry for worker in workers])
-                progress.orders = [] if progress.all_finished else list(map(replay.order_of, loop.loaders))
-            if own_states:
-                _follow_loaders(progress, [worker.loaders or own_states for worker in workers])
-            else:
-                self._move_back_shards(progress, workers)
+            self.progress = self._progress(stages.stage, state, workers)
         return state
 
-    def _can_send(self, state: LoopState) -> bool:
-        """A scheduler that holds a lambda can't be pickled, and needn't be for a checkpoint of the weights alone."""
-        with suppress(pickle.PicklingError, AttributeError, TypeError):
-            return bool(self._team.dumps(state))
-        return False
+    def _progress(self, stage: Stage, state: LoopState, workers: list[_Worker]) -> Progress:
+        trainer, stages, queue, position = self._trainer, self._stages, self._driver.queue, state.counters.position
+        progress = Progress(
+            counts=stages.counts,
+            epoch=stages.epoch,
+            stage=stage,
+            position=position,
+            batch=state.batch,
+            metrics=stages.metrics(),
+            step_is_saved=self.savers.saved_at == trainer.global_step and position == self._loop.position,
+            epoch_batches=trainer.num_training_batches,
+            batch_sizes=replay.batch_sizes(queue.data.loaders) if queue else [],
+            accumulation=int(trainer.accumulate_grad_batches),
+            shards=[Shard(0) for _ in workers],
+            orders=[],
+            rates_set_at=state.rates.set_at,
+            latest_rates=self._driver.rates.latest,
+        )
+        if queue and stage is not Stage.STARTING:
+            progress.shards = queue.record([worker.entry for worker in workers])
+            progress.orders = [] if progress.all_finished else queue.orders()
+        (_follow_loaders if workers[self._team.rank].loaders else self._move_back_shards)(progress, workers)
+        return progress
 
     def _move_back_shards(self, progress: Progress, workers: list[_Worker]) -> None:
         """For the two cases in which a resumed worker can't go on ahead of the others."""
         shards, limit = progress.shards, sys.maxsize
-        if not self._trainer.lightning_module.automatic_optimization:
+        if not self._loop.is_automatic:
             limit = progress.position  # Only the module knows what a batch does to the steps and the schedulers.
         may_repeat = self._session.failed or progress.accumulation > 1 or any(one.is_in_batch for one in workers)
         if may_repeat and self._driver.in_lock_step:  # A batch that one worker repeats needs partners.
@@ -211,10 +220,10 @@ class Checkpoints:
                 shards[rank] = Shard(limit, gaps=[at for at in shard.gaps if at < limit], first_batch=shard.first_batch)
 
 
-def _follow_loaders(progress: Progress, loaders: list[tuple[list[Any], int]]) -> None:
+def _follow_loaders(progress: Progress, workers: list[_Worker]) -> None:
     """A loader with a state of its own goes on from what it has fetched, whether that was trained or not."""
-    for shard, (states, fetched) in zip(progress.shards, loaders, strict=True):
-        shard.loaders = states
+    for shard, worker in zip(progress.shards, workers, strict=True):
+        shard.loaders, fetched = worker.loaders, worker.fetched
         if progress.stage is not Stage.STARTING:
             progress.skipped += max(fetched - shard.position, 0)
             progress.repeated += max(shard.position - fetched, 0)

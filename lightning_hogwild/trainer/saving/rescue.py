@@ -12,55 +12,56 @@ from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_hogwild.core import Session
+from lightning_hogwild.core import Session, Team
+from lightning_hogwild.launch.patching import replaced
+from lightning_hogwild.trainer.private.savers import RESCUE
 from lightning_hogwild.trainer.saving import left_out
 from lightning_hogwild.trainer.saving.checkpoints import Checkpoints
 from lightning_hogwild.trainer.saving.files import write_and_rename
-from lightning_hogwild.launch.patching import replaced
-from lightning_hogwild.trainer.private.savers import RESCUE
+from lightning_hogwild.trainer.saving.format import add_progress
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_WITH_HOOKS = 60.0  # Seconds, after which a worker that only helps exits, and so frees the others.
 
 
-def rescue(trainer: Any, session: Session, checkpoints: Checkpoints) -> None:
+def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints) -> None:
     """Every worker that can still run calls it. The lowest rank that is alive writes the file."""
-    folder, team = getattr(trainer.checkpoint_callback, "dirpath", None), session.team
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None)
     if trainer.state.fn != "fit" or trainer.fast_dev_run or (folder is None and not checkpoints.has_requests):
         return
 
     def need_not_wait() -> bool:
         """The writer waits for updates that may still come. The others leave, which frees a worker in a collective."""
-        awaits_updates = team.first_alive() == team.rank and session.training
-        return not awaits_updates and bool(team.stuck_in_collective() or team.control.gone())
+        awaits_updates = team.health.first_alive() == team.rank and session.training
+        return not awaits_updates and bool(team.roll_calls.stuck_in_collective() or team.control.gone())
 
-    together = team.wait_for_stops(need_not_wait)
-    is_writer = team.first_alive() == team.rank
-    if not (together or is_writer) or not (session.model.has_trained or checkpoints.has_requests):
+    together = team.health.wait_for_stops(need_not_wait)
+    is_writer = team.health.first_alive() == team.rank
+    if not (together or is_writer) or not (session.has_trained or checkpoints.has_requests):
         return
     try:
-        if session.model.non_finite.find():
+        if not session.is_finite():
             raise FloatingPointError("The shared model holds NaN or infinity")
-        _Rescue(trainer, session, checkpoints, is_writer=is_writer).run(folder, together=together)
+        _Rescue(trainer, session, team, checkpoints).run(folder, together=together, is_writer=is_writer)
     except Exception as error:
         if is_writer:
             log.error(f"Hogwild could not save a rescue checkpoint, so nothing was saved: {error!r}")
 
 
 class _Rescue:
-    def __init__(self, trainer: Any, session: Session, checkpoints: Checkpoints, *, is_writer: bool) -> None:
-        self._trainer, self._session, self._checkpoints, self._is_writer = trainer, session, checkpoints, is_writer
+    def __init__(self, trainer: Any, session: Session, team: Team, checkpoints: Checkpoints) -> None:
+        self._trainer, self._session, self._team, self._checkpoints = trainer, session, team, checkpoints
         self._has_device = _is_usable(trainer.strategy.root_device)
 
-    def run(self, folder: str | None, *, together: bool) -> None:
+    def run(self, folder: str | None, *, together: bool, is_writer: bool) -> None:
         trainer, session, checkpoints = self._trainer, self._session, self._checkpoints
         if self._has_device:
             if session.training:
                 session.pull()
             _clean_optimizer_state(trainer)
-        checkpoint, name, lost = self._dump_together() if together else None, RESCUE, self._losses()
-        if not self._is_writer:
+        checkpoint, name, lost = self._dump_together(is_writer) if together else None, RESCUE, self._losses()
+        if not is_writer:
             return
         if checkpoint is None:
             if checkpoints.progress is None:
@@ -71,7 +72,7 @@ class _Rescue:
                 checkpoint, name = self._dump_without_hooks(), "incomplete"
                 lost += f" It lacks what `on_save_checkpoint` adds, which raised {error!r}, so 'last' won't find it."
         if checkpoints.progress:
-            checkpoints.progress.add_to(checkpoint)
+            add_progress(checkpoint, checkpoints.progress)
 
         def save(filepath: str, *_: Any, **__: Any) -> None:
             write_and_rename(trainer.strategy.checkpoint_io, checkpoint, filepath)
@@ -84,7 +85,7 @@ class _Rescue:
             checkpoints.save_requested(save)
 
     def _losses(self) -> str:
-        team, lost = self._session.team, ""
+        team, lost = self._team, ""
         if not self._has_device:
             device = self._trainer.strategy.root_device
             lost += f" {device} no longer answers, so the file lacks what lay there, such as the optimizers' state"
@@ -95,10 +96,10 @@ class _Rescue:
             lost += " The other machines' last few updates may be missing."
         return lost
 
-    def _dump_together(self) -> dict[str, Any] | None:
+    def _dump_together(self, is_writer: bool) -> dict[str, Any] | None:
         """All workers run the hooks, which may then communicate. Returns None if that fails."""
-        team, timer = self._session.team, threading.Timer(_PATIENCE_WITH_HOOKS, os._exit, [1])
-        if not self._is_writer:
+        team, timer = self._team, threading.Timer(_PATIENCE_WITH_HOOKS, os._exit, [1])
+        if not is_writer:
             timer.start()
         try:
             if not all(team.gather(self._has_device)):
@@ -122,8 +123,7 @@ class _Rescue:
     def _dump(self) -> dict[str, Any]:
         if self._has_device:
             return _checkpoint_of(self._trainer)
-        model = self._session.model
-        return _checkpoint_from_host(self._trainer, model.on_host(), model.digests())
+        return _checkpoint_from_host(self._trainer, *self._session.weights_on_host())
 
 
 def _free_path(stem: str) -> str:
@@ -151,10 +151,13 @@ def _is_usable(device: torch.device) -> bool:
 
 def _clean_optimizer_state(trainer: Any) -> None:
     """The update that failed may have left NaN here, though not in the weights."""
+
+    def clean(value: Tensor) -> None:
+        if not value.is_sparse and not value.isfinite().all():
+            value.nan_to_num_(0, 0, 0)
+
     for optimizer in trainer.optimizers:
-        for value in (value for state in optimizer.state.values() for value in state.values()):
-            if isinstance(value, Tensor) and not value.is_sparse and not value.isfinite().all():
-                value.nan_to_num_(0, 0, 0)
+        apply_to_collection(list(optimizer.state.values()), Tensor, clean, allow_frozen=True)
 
 
 def _checkpoint_from_host(trainer: Any, shared: dict[int, Tensor], digests: dict[int, int]) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""Whether the workers are alive and well, and waits that end when one of them isn't."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
+from lightning_hogwild.core.workers.node import Node
+from lightning_hogwild.core.workers.roster import Awaited, Roster
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 60.0
+"""Seconds after which a waiting worker says whom it waits for. It says so again whenever the wait has doubled."""
+_LOCK_WAIT_AFTER_FAULT = 2.0
+_WAIT_FOR_STOPS = 3.0  # The supervisor interrupts a long step before that.
+
+
+class WorkerError(RuntimeError):
+    """Raised in the other workers when one fails."""
+
+    def __init__(self, fault: Fault | str) -> None:
+        super().__init__(fault if isinstance(fault, str) else f"Hogwild worker rank {fault.rank} {fault.cause}")
+
+
+class Health:
+    def __init__(
+        self, control: ControlBlock, node: Node, roster: Roster | None, min_workers: int, timeout: timedelta | None
+    ) -> None:
+        self._control, self._node, self._roster = control, node, roster
+        self.min_workers, self.may_lose_workers = min_workers, min_workers < control.workers
+        self.pids = roster.pids if roster else []
+        self.is_terminated = False  # Whether SIGTERM has reached a worker that the others may go on without.
+        self._longest_lock_wait = math.inf if timeout is None else 2 * timeout.total_seconds()
+        if roster:
+            self._leave_out_the_dead(roster.living)
+            roster.wait = self.wait_while
+
+    def check(self) -> None:
+        """Raises if a worker has failed. It is the heartbeat too, so call it after every batch of any stage."""
+        if self._control.has_fault and (fault := self._control.first_fault()):
+            raise WorkerError(fault)
+        if self.may_lose_workers:
+            if self.is_terminated:
+                raise SystemExit
+            self._control.increment(Field.BEAT)
+
+    def report_fault(self, cause: str) -> None:
+        self._control.report(Fault(self._control.rank, cause))
+
+    def drop(self, rank: int) -> None:
+        """Nobody waits for this worker from now on."""
+        assert self._roster is not None
+        self._roster.drop(rank)
+        self._control.set(Field.DROPPED, 1, rank)
+
+    def dropped(self) -> list[int]:
+        """The others may not have heard of the latest."""
+        return self._control.flagged(Field.DROPPED)
+
+    def first_alive(self) -> int:
+        """The lowest rank that hasn't died, as far as this node can see."""
+        return min(set(range(self._control.workers)) - {*self._control.dead(), *self.dropped()})
+
+    def keep_waiting_for_lock(self, seconds: float) -> bool:
+        """True, but it raises if a worker has failed and the lock has been busy for a while."""
+        if self.may_lose_workers and seconds > self._longest_lock_wait:
+            self.report_fault(f"has waited {seconds:.0f} s for a lock, which a worker that can't be killed may hold")
+        if seconds > _LOCK_WAIT_AFTER_FAULT or (self.may_lose_workers and not self._control.has_fault):
+            self.check()
+        return True
+
+    def wait_while(
+        self, awaited: Awaited, give_up: Callable[[], object] = lambda: False, where: str = "at a meeting point"
+    ) -> bool:
+        """Waits until ``awaited()`` names no rank, or until ``give_up()``, and returns True for the first."""
+        start, patience, pause = time.monotonic(), PATIENCE, 5e-5
+        while True:
+            self.check()
+            # Read in this order. Once the last worker has come, the others go on, and may leave or start a collective.
+            giving_up, left = give_up(), self._control.column(Field.LEFT)
+            if not (missing := awaited()):
+                return True
+            if giving_up:
+                return False
+            for rank in missing:
+                if left[rank]:
+                    self.check()
+                    raise WorkerError(Fault(rank, f"has ended its run while others wait for it {where}"))
+            if (waited := time.monotonic() - start) > patience:
+                late = ", ".join(f"rank {rank}" for rank in missing)
+                log.warning(f"Hogwild worker rank {self._control.rank} has waited {waited:.0f} s {where} for {late}.")
+                patience *= 2
+            time.sleep(pause)
+            pause = min(pause * 1.3, 2e-3 if waited < 1 else 1e-2)
+
+    def stop(self) -> None:
+        """After a fault, tells the others that this worker has flushed, and trains no more."""
+        if self._roster:
+            self._roster.start_over()
+        self._control.set(Field.STOPPED, 1)
+
+    def wait_for_stops(self, give_up: Callable[[], object]) -> bool:
+        """After a fault, waits briefly until this node's other workers have stopped or ended, or until ``give_up()``.
+
+        Returns whether all workers are there and have stopped, so that they can still communicate.
+        """
+        control, deadline = self._control, time.monotonic() + _WAIT_FOR_STOPS
+        while True:
+            going, gone = control.below(Field.STOPPED, 1), control.gone()
+            if all(rank not in going or rank in gone for rank in self._node.members):
+                return self._node.count == 1 and not gone and not any(control.column(Field.LEFT))
+            if give_up() or time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+
+    def leave(self) -> None:
+        """Tells the others that this worker's end is no death."""
+        self._control.set(Field.LEFT, 1)
+
+    def close(self) -> None:
+        if self._roster:
+            self._roster.wait = None
+            if self._control.rank in self._control.flagged(Field.STOPPED):
+                self._roster.close()
+
+    def _leave_out_the_dead(self, living: list[int]) -> None:
+        """Those of an earlier run in this process."""
+        dead = sorted(set(range(self._control.workers)) - set(living))
+        if len(living) < self.min_workers:
+            raise RuntimeError(
+                f"Hogwild worker rank {dead[0]} died earlier in this script, and this run needs {self.min_workers} "
+                f"workers. Pass `HogwildStrategy(min_workers={len(living)})`, or start the script again."
+            )
+        for rank in dead:
+            self.drop(rank)
