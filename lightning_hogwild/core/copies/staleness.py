@@ -6,7 +6,7 @@ from lightning_hogwild.core.workers.team import Team
 
 _MOST_STEPS_LATE = 4
 _LATE_BEFORE_WARNING = 3  # Exchanges in a row. One alone may be a hiccup, such as the loading of a kernel.
-_MOST_STEPS_MISSING = 6  # Workers times period. docs/accuracy.md has the measurements.
+_MOST_STEPS_MISSING = 6  # Workers times period. docs/performance.md#accuracy-beside-ddp has the measurements.
 
 
 class Staleness:
