@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
-from tests import format_1
+from tests import format_1, format_2
 from tests.breaking import Breakable, Fault, broken_fit, saving
 from tests.dying import Logging
 from tests.support import NotingWarnings, Stream, assert_level, fit, hogwild, indices, wait_for
@@ -71,8 +71,8 @@ def test_a_rescue_file_from_an_epochs_hook_loses_no_epoch_and_adds_no_step(hook,
 LOADERS = {
     "shuffled": lambda: indices(24, shuffle=True),
     "loader workers": lambda: indices(24, shuffle=True, num_workers=1, persistent_workers=True),
-    "own sampler": lambda: indices(
-        24, sampler=SubsetRandomSampler(range(24), torch.Generator().manual_seed(next(SEEDS)))
+    "own sampler": lambda count=24: indices(
+        count, sampler=SubsetRandomSampler(range(count), torch.Generator().manual_seed(next(SEEDS)))
     ),
 }
 SEEDS = iter(range(100))
@@ -270,6 +270,15 @@ def test_a_later_format_is_refused_with_the_remedy(workers, tmp_path):
 def test_the_checkpoints_of_format_1_resume(name):
     resumed, _ = fit(format_1.Scheduled(), indices(16), max_epochs=3, ckpt_path=format_1.FOLDER / f"{name}.ckpt")
     assert (resumed.global_step, resumed.scheduler_steps, resumed.counts) == (24, [3], [3] * 16)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["epoch_end", "mid_epoch", "rescue", "rescue_balance", "rescue_sampler"])
+def test_the_checkpoints_of_format_2_resume_at_each_workers_sample(name):
+    loader = LOADERS["own sampler"](16) if "sampler" in name else indices(16, shuffle=True)
+    settings = {"max_epochs": 3, "ckpt_path": format_2.FOLDER / f"{name}.ckpt", "callbacks": [NotingWarnings()]}
+    resumed, _ = fit(format_1.Scheduled(), loader, strategy=hogwild(balance="balance" in name), **settings)
+    assert (resumed.global_step, resumed.scheduler_steps, resumed.counts, resumed.notes) == (24, [3], [3] * 16, [])
 
 
 @pytest.mark.oldest
