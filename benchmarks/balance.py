@@ -24,10 +24,11 @@ from torch.utils.data import TensorDataset
 
 from benchmarks import workloads
 from benchmarks.contenders import Contender, hogwild
-from benchmarks.measure import WARM_UP_STEPS, Result, measure
-from benchmarks.processes import threads_for
+from benchmarks.measure import Result, measure
 from benchmarks.report import Parser, Report, accuracy_against, ratio, rotated, spread, table
 from benchmarks.workloads import Classifier, Workload
+from lightning_hogwild.compare.plan import WARM_UP_BATCHES
+from lightning_hogwild.compare.workers import threads_for
 
 WORKERS = 4
 SLOWDOWN = 4
@@ -64,16 +65,16 @@ def _time_epochs(
     report: Report, args: argparse.Namespace, suite: str, contenders: dict[str, Contender], slowdown: int
 ) -> None:
     batch_size, sleeps = 8, _sleeps(args, slowdown)
-    samples = (WORKERS * WARM_UP_STEPS + args.batches) * batch_size
+    samples = (WORKERS * WARM_UP_BATCHES + args.batches) * batch_size
     data = TensorDataset(torch.randn(samples, 16), torch.randint(10, (samples,)))
     workload = Workload(_tiny_network, data, None, batch_size, "sgd", 0.01)
     one_device = Contender("single", threads=threads_for(WORKERS))
     for repeat in range(args.repeats):
-        alone = measure(workload.cut(samples // WORKERS), one_device, repeat, [WARM_UP_STEPS], [_Sleep(sleeps)])
+        alone = measure(workload.cut(samples // WORKERS), one_device, repeat, [WARM_UP_BATCHES], [_Sleep(sleeps)])
         labels = {"suite": suite, "contender": "one device", "repeat": repeat}
         report.add(labels, overhead=batch_size / alone.speed - sleeps[0])
         for name in rotated(contenders, repeat):
-            result = measure(workload, contenders[name], repeat, [WORKERS * WARM_UP_STEPS], [_Sleep(sleeps)])
+            result = measure(workload, contenders[name], repeat, [WORKERS * WARM_UP_BATCHES], [_Sleep(sleeps)])
             report.add(labels | {"contender": name}, seconds=result.seconds, last_share=_last_share(result))
     median = partial(report.median, suite=suite)
     overhead = median("overhead", contender="one device")

@@ -4,7 +4,6 @@ The clock runs from the moment that all workers are let go until the last of the
 end of training. Evaluation and the reading of memory happen in this process, while the workers sleep.
 """
 
-import multiprocessing
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -17,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.contenders import Contender, fit, fit_by_hand
-from benchmarks.processes import DivergedError, Link, Workers, memory
+from benchmarks.processes import Workers, memory
 from benchmarks.workloads import Workload, first, quality
+from lightning_hogwild.compare.recording import InRotation
+from lightning_hogwild.compare.workers import DivergedError, Link
 
 CURVE_SAMPLES = 2000
-WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
 
 
 @dataclass
@@ -170,31 +170,9 @@ def _run(
         result.quality = quality(scored, workload.test)
 
 
-class _InRotation(L.Callback):
-    """Lets one worker after another take a step and exchange, so that each misses a step of every other one.
-
-    Workers with a core or a card each are that stale. Those that outnumber the cores run in bursts, and are less so.
-    """
-
-    def __init__(self, workers: int) -> None:
-        self._turns = [multiprocessing.get_context("fork").Semaphore(rank == 0) for rank in range(workers)]
-
-    def on_train_batch_start(self, trainer: L.Trainer, task: L.LightningModule, batch: Any, batch_idx: int) -> None:
-        if batch_idx:  # The last step's exchange is over only now.
-            self._pass_on(trainer)
-        self._turns[trainer.global_rank].acquire()
-
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        if trainer.is_last_batch:
-            self._pass_on(trainer)
-
-    def _pass_on(self, trainer: L.Trainer) -> None:
-        self._turns[(trainer.global_rank + 1) % len(self._turns)].release()
-
-
 def final_quality(workload: Workload, contender: Contender, seed: int, all_stale: bool = False) -> float | None:
     """None for a run that the strategy stopped because it diverged."""
-    callbacks = [_InRotation(contender.workers)] if all_stale and contender.kind == "hogwild" else []
+    callbacks = [InRotation(contender.workers)] if all_stale and contender.kind == "hogwild" else []
     try:
         return measure(workload, contender, seed, callbacks=callbacks).quality
     except DivergedError:

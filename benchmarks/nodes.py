@@ -17,10 +17,12 @@ from statistics import median
 
 from benchmarks import workloads
 from benchmarks.contenders import Contender
-from benchmarks.measure import WARM_UP_STEPS, final_quality, measure
+from benchmarks.measure import final_quality, measure
 from benchmarks.network import Host, linked_hosts, require_namespaces
-from benchmarks.processes import Link, Workers
+from benchmarks.processes import Workers
 from benchmarks.report import Parser, Report, accuracy_against, ratio, rotated, spread, table
+from lightning_hogwild.compare.plan import WARM_UP_BATCHES
+from lightning_hogwild.compare.workers import Link
 
 WORKERS = 4
 _ECHO_PORT = 7007
@@ -83,7 +85,7 @@ def _delay(report: Report, args: argparse.Namespace) -> None:
         whole = workloads.small_mlp_workloads(args.fashion_mnist)["sgd-0.03"]
     trained = {
         "hogwild": replace(whole.cut(args.samples), epochs=args.epochs, test=None),
-        "ddp": replace(whole.cut((WARM_UP_STEPS + args.ddp_steps) * WORKERS * whole.batch_size), test=None),
+        "ddp": replace(whole.cut((WARM_UP_BATCHES + args.ddp_steps) * WORKERS * whole.batch_size), test=None),
     }
     delays = (0, args.delay_ms)
     for repeat in range(args.repeats):
@@ -92,7 +94,7 @@ def _delay(report: Report, args: argparse.Namespace) -> None:
                 round_trip = _round_trip_ms(hosts)
                 for kind in rotated(args.contenders, repeat):
                     result = measure(
-                        trained[kind], Contender(kind, WORKERS, hosts=hosts), repeat, [WARM_UP_STEPS * WORKERS]
+                        trained[kind], Contender(kind, WORKERS, hosts=hosts), repeat, [WARM_UP_BATCHES * WORKERS]
                     )
                     labels = {"suite": "delay", "contender": kind, "delay_ms": delay, "repeat": repeat}
                     report.add(labels, speed=result.speed, seconds=result.seconds, round_trip_ms=round_trip)

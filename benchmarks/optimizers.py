@@ -23,10 +23,11 @@ from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
 from benchmarks import workloads
-from benchmarks.processes import Link, RunError, Workers
+from benchmarks.processes import Workers
 from benchmarks.report import Parser, Report, table
 from examples.wordnet import batched_loader
 from lightning_hogwild import HogwildStrategy
+from lightning_hogwild.compare.workers import Link, RunError
 
 Factory = Callable[[nn.Module, float], Any]
 

@@ -21,16 +21,17 @@ import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.contenders import Contender, hogwild
-from benchmarks.measure import CURVE_SAMPLES, WARM_UP_STEPS, measure, measure_in_turns
+from benchmarks.measure import CURVE_SAMPLES, measure, measure_in_turns
 from benchmarks.plot import plot_curves
 from benchmarks.report import Parser, Report, ratios_by_run, rotated, spread, table
 from benchmarks.workloads import Workload
 from examples import wordnet
+from lightning_hogwild.compare.plan import WARM_UP_BATCHES
+from lightning_hogwild.compare.results import time_to
 
 TARGETS = {"convnet": 82.0, "mlp": 84.0, "embeddings": 55.0}
 MEASURES = {"convnet": "accuracy", "mlp": "accuracy", "embeddings": "hits at 10"}
@@ -72,7 +73,7 @@ def _pauses(workload: Workload, devices: int, evaluations: int) -> list[int]:
     """The end of the warm-up, then evenly spaced. Each is a whole number of steps for every contender."""
     steps = workload.epochs * len(workload.train) // (workload.batch_size * devices)
     later = {steps * index // evaluations for index in range(1, evaluations)}
-    return [devices * step for step in (WARM_UP_STEPS, *sorted(step for step in later if step > WARM_UP_STEPS))]
+    return [devices * step for step in (WARM_UP_BATCHES, *sorted(step for step in later if step > WARM_UP_BATCHES))]
 
 
 def _memory(workload: Workload, contender: Contender, devices: int) -> dict[str, int]:
@@ -80,16 +81,6 @@ def _memory(workload: Workload, contender: Contender, devices: int) -> dict[str,
     result = measure(short, contender, pauses=_pauses(short, devices, evaluations=2), trace=True)
     peak, idle = result.peak_memory, result.idle_memory
     return {"peak_memory": peak, "idle_memory": idle, "added_memory": peak - idle}
-
-
-def time_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None:
-    """When the line through the evaluations first reaches the target, or None if it never does."""
-    if curve[0][1] >= target:
-        return curve[0][0]
-    for (start, before), (end, after) in pairwise(curve):
-        if after >= target:
-            return start + (end - start) * (target - before) / (after - before)
-    return None
 
 
 def _show(report: Report, name: str, args: argparse.Namespace) -> None:

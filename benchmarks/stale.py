@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks.contenders import Contender, package
-from benchmarks.processes import DivergedError, Link, Workers
+from benchmarks.processes import Workers
 from benchmarks.workloads import Workload, quality
+from lightning_hogwild.compare.workers import DivergedError, Link
 
 
 class _Training:

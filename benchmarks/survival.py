@@ -21,10 +21,11 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.contenders import fit, hogwild
-from benchmarks.measure import WARM_UP_STEPS, measure_in_turns
+from benchmarks.measure import measure_in_turns
 from benchmarks.report import Parser, Report, accuracy_against, ratios_by_run, spread, table
 from benchmarks.workloads import Workload
 from examples.demo import quieten_lightning
+from lightning_hogwild.compare.plan import WARM_UP_BATCHES
 
 BATCHES_WATCHED, TURNS = 20, 12
 
@@ -67,7 +68,7 @@ def _train(workload: Workload, workers: int, seed: int, *, balance: bool, kill: 
 
 def _time_steps(report: Report, workload: Workload, seed: int) -> None:
     steps = workload.epochs * len(workload.train) // workload.batch_size
-    pauses = [2 * WARM_UP_STEPS, *(2 * (steps * turn // TURNS // 2) for turn in range(1, TURNS))]
+    pauses = [2 * WARM_UP_BATCHES, *(2 * (steps * turn // TURNS // 2) for turn in range(1, TURNS))]
     contenders = {"default": hogwild(2), "min_workers": hogwild(2, min_workers=1)}
     for name, result in measure_in_turns(workload, contenders, seed, pauses).items():
         report.add({"contender": name, "seed": seed}, speed=result.speed)

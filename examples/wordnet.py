@@ -161,6 +161,13 @@ class LinkPrediction(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+def build(folder: Path = DEBIAN_WORDNET) -> tuple[LinkPrediction, DataLoader, DataLoader]:
+    """Also for `python -m lightning_hogwild.compare examples.wordnet:build --monitor hits_at_10 --mode max`."""
+    graph = load(folder)
+    loaders = batched_loader(graph.train, BATCH_SIZE, shuffle=True), batched_loader(graph.test, BATCH_SIZE)
+    return LinkPrediction(graph.concepts), *loaders
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m examples.wordnet", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -175,7 +182,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     quieten_lightning()
     L.seed_everything(0, verbose=False)
     try:
-        graph = load(args.data_dir)
+        module, *loaders = build(args.data_dir)
     except DatasetError as error:
         raise SystemExit(f"error: {error}") from None
 
@@ -190,11 +197,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         enable_model_summary=False,
         num_sanity_val_steps=0,
     )
-    trainer.fit(
-        LinkPrediction(graph.concepts),
-        batched_loader(graph.train, BATCH_SIZE, shuffle=True),
-        batched_loader(graph.test, BATCH_SIZE),
-    )
+    trainer.fit(module, *loaders)
     if trainer.is_global_zero:
         hits = trainer.callback_metrics["hits_at_10"]
         print(f"held-out links among the 10 nearest of {CANDIDATES} candidates: {hits:.1%}")

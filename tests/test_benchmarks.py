@@ -21,9 +21,9 @@ from torch.utils.data import TensorDataset
 from benchmarks import quality, speed, survival, workloads
 from benchmarks.contenders import Contender
 from benchmarks.measure import measure
-from benchmarks.processes import RunError
 from examples import wordnet
 from examples.datasets import DatasetError
+from lightning_hogwild.compare.workers import RunError
 from tests.processes import run_forked
 
 pytestmark = pytest.mark.timeout(400)
@@ -141,11 +141,6 @@ def test_the_yardstick_gives_ddp_the_best_of_three_rates_and_repeats(tmp_path):
     assert len(ddp) == 3
     assert {name for name, seed in first if seed == 1} == {"one device", "Hogwild", min(ddp, key=ddp.get)}
     assert scores("--seeds", "2", "--reuse", str(tmp_path / "quality-quick.json")) == first
-
-
-@pytest.mark.parametrize(("target", "seconds"), [(5, 0), (30, 0.5), (60, 2.5), (90, None)])
-def test_time_to_a_quality_is_the_first_crossing(target, seconds):
-    assert speed.time_to(target, [(0, 10), (1, 50), (2, 40), (3, 80)]) == seconds
 
 
 class SlowToScore(workloads.Classifier):

@@ -39,7 +39,9 @@ def sources_in(folder):
     return {path.relative_to(folder) for path in (folder / "lightning_hogwild").rglob("*.py")}
 
 
-@pytest.mark.parametrize("origin", [wheel_of, git_url_of], ids=["wheel", "git URL"])
+@pytest.mark.parametrize(
+    "origin", [wheel_of, pytest.param(git_url_of, marks=pytest.mark.extra)], ids=["wheel", "git URL"]
+)
 def test_an_installed_copy_is_whole_and_trains(origin, tmp_path):
     source, target, project = (tmp_path / name for name in ("source", "target", "project"))
     for name in ("lightning_hogwild", "tests", "examples", "benchmarks"):
@@ -56,3 +58,6 @@ def test_an_installed_copy_is_whole_and_trains(origin, tmp_path):
     [report] = python(script, "lightning.pytorch", "hogwild_fork", "fit", folder=project, package=target)
     assert Path(report["package"]).is_relative_to(target)
     assert report["seen"] == [[2] * 8]
+    shutil.copy(ROOT / "tests/compare/jobs.py", project / "train.py")
+    python("-m", "lightning_hogwild.compare", "train.py:line", "--batches", 16, folder=project, package=target)
+    assert "Hogwild" in (project / "hogwild-compare/curves.csv").read_text()

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.costs import synthetic
-from benchmarks.processes import Link, in_turns
+from benchmarks.processes import in_turns
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
 from examples.wordnet import DIMENSIONS, batched_loader
+from lightning_hogwild.compare.workers import Link
 from lightning_hogwild.core import Options, Session
 from lightning_hogwild.core.merge.rule import RULES
 

@@ -12,10 +12,11 @@ from torch import nn
 from benchmarks.contenders import fit, hogwild
 from benchmarks.costs import synthetic
 from benchmarks.costs.memory import watch
-from benchmarks.processes import Link, in_turns
+from benchmarks.processes import in_turns
 from benchmarks.report import Report, ratio, table
 from benchmarks.workloads import Workload
 from examples.wordnet import DIMENSIONS, Embeddings
+from lightning_hogwild.compare.workers import Link
 
 _STEPS, _WARM_UP = 100, 2  # Steps in an epoch, and epochs.
 

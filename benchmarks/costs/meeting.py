@@ -10,9 +10,10 @@ import lightning as L
 
 from benchmarks.contenders import Contender, fit, hogwild
 from benchmarks.costs import synthetic
-from benchmarks.processes import Link, in_turns
+from benchmarks.processes import in_turns
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
+from lightning_hogwild.compare.workers import Link
 
 _WORKERS = 2
 _WARM_UP = 3

@@ -9,10 +9,11 @@ import torch
 
 from benchmarks.contenders import Contender, fit, hogwild
 from benchmarks.costs import synthetic
-from benchmarks.processes import Link, Workers, memory
+from benchmarks.processes import Workers, memory
 from benchmarks.report import Report, table
 from benchmarks.workloads import Workload
 from examples.wordnet import DIMENSIONS
+from lightning_hogwild.compare.workers import Link
 
 _PHASES = ("start-up", "training", "validation", "tear-down")
 _STEPS = 6
@@ -55,7 +56,7 @@ def watch(report: Report, labels: dict[str, str], workload: Workload, contender:
     with Workers(partial(_train, replace(workload, epochs=2), contender), contender.workers) as workers:
         following = _PHASES[0]
         while following is not None:
-            phase, following = workers.collect(watch_memory=True)[0]
+            phase, following = workers.collect_watching_memory()[0]
             peaks[phase] = max(peaks.get(phase, 0.0), (workers.peak_memory - idle) / 1e6)
             workers.answer()
         workers.results()

@@ -9,10 +9,12 @@ import lightning as L
 
 from benchmarks.contenders import Contender, fit, hogwild
 from benchmarks.costs import synthetic
-from benchmarks.measure import WARM_UP_STEPS, measure
-from benchmarks.processes import Link, in_turns
+from benchmarks.measure import measure
+from benchmarks.processes import in_turns
 from benchmarks.report import Report, ratio, spread, table
 from benchmarks.workloads import Workload
+from lightning_hogwild.compare.plan import WARM_UP_BATCHES
+from lightning_hogwild.compare.workers import Link
 
 _TENSORS = 500
 _STEPS_PER_TURN = 4
@@ -22,8 +24,8 @@ def table_size(report: Report, args: argparse.Namespace) -> None:
     workers, sizes = 2, (args.rows, 10 * args.rows)
     for repeat in range(args.repeats):
         for rows in sizes:
-            workload = synthetic.random_links(rows, workers * (WARM_UP_STEPS + args.table_steps))
-            result = measure(workload, hogwild(workers, local_copy=False), repeat, [workers * WARM_UP_STEPS])
+            workload = synthetic.random_links(rows, workers * (WARM_UP_BATCHES + args.table_steps))
+            result = measure(workload, hogwild(workers, local_copy=False), repeat, [workers * WARM_UP_BATCHES])
             labels = {"suite": "table-size", "rows": rows, "repeat": repeat}
             report.add(labels, step_ms=1000 * result.seconds / args.table_steps)
     medians = {rows: report.median("step_ms", rows=rows) for rows in sizes}
@@ -60,14 +62,14 @@ def _time_steps(workload: Workload, contender: Contender, link: Link) -> tuple[f
     """Mean CPU ms of a whole step, and of its part between the optimizer and the next forward pass."""
     clock = _CpuClock(link)
     fit(workload, contender, link.rank, [clock])
-    starts, ends = clock.starts[WARM_UP_STEPS:], clock.ends[WARM_UP_STEPS:]
+    starts, ends = clock.starts[WARM_UP_BATCHES:], clock.ends[WARM_UP_BATCHES:]
     between = [start - end for end, start in zip(ends[:-1], starts[1:], strict=True)]
     return 1000 * (starts[-1] - starts[0]) / len(between), 1000 * mean(between)
 
 
 def overhead(report: Report, args: argparse.Namespace) -> None:
     """CPU time, since workers may outnumber cores. The reference is as many unrelated single-device runs at once."""
-    rows, steps = [], WARM_UP_STEPS + args.steps + 1
+    rows, steps = [], WARM_UP_BATCHES + args.steps + 1
     for count in args.workers:
         contenders = {
             "no strategy": Contender("single"),

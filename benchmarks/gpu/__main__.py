@@ -19,8 +19,9 @@ import torch
 from benchmarks.gpu import checks, large, speed
 from benchmarks.gpu.machine import Machine, Row
 from benchmarks.gpu.models import MODELS
-from benchmarks.processes import RunError, Workers
+from benchmarks.processes import Workers
 from benchmarks.report import Parser, Report, table
+from lightning_hogwild.compare.workers import RunError
 
 _SECONDS, _SECONDS_PER_RUN = 450.0, 150.0
 _FEWEST_SECONDS = 20.0  # A timed run isn't started with less.

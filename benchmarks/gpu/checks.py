@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.gpu.machine import Machine, Row
-from benchmarks.processes import Link
 from examples import datasets
 from examples.demo import ConvNet
 from lightning_hogwild import HogwildStrategy
+from lightning_hogwild.compare.workers import Link
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 TOLERANCE = 3.0  # Points. There are 359 test images, and runs of one device differ by a point or two.

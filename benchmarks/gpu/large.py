@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.gpu.machine import Machine, Row
-from benchmarks.processes import Link
 from lightning_hogwild import HogwildStrategy, tables
+from lightning_hogwild.compare.workers import Link
 from lightning_hogwild.core import Options, Session
 
 _BATCHES = 24

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.gpu.machine import Machine, Row
 from benchmarks.gpu.models import MODELS, Timed
-from benchmarks.processes import Link
 from lightning_hogwild import HogwildStrategy
+from lightning_hogwild.compare.workers import Link
 from lightning_hogwild.core import Options, Session
 
 _WARM_UP = 5

@@ -2,6 +2,7 @@
 
 from lightning_hogwild.core.frozen.checksums import digest
 from lightning_hogwild.core.loop import Loop
+from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
 from lightning_hogwild.core.nodes.mirror import Tickets
 from lightning_hogwild.core.options import Options, check_count
 from lightning_hogwild.core.private_names import require_private_names_of_torch
@@ -12,6 +13,7 @@ from lightning_hogwild.core.workers.journal import Entry, Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
 from lightning_hogwild.core.workers.roster import Roster
 from lightning_hogwild.core.workers.team import Team, WorkerStats
+from lightning_hogwild.core.workers.threads import usable_cores
 from lightning_hogwild.core.workers.transport import Transport
 
 __all__ = [
@@ -33,4 +35,7 @@ __all__ = [
     "digest",
     "dumps",
     "require_private_names_of_torch",
+    "return_free_memory",
+    "tuned_allocators",
+    "usable_cores",
 ]

@@ -1,0 +1,1 @@
+"""The command ``python -m lightning_hogwild.compare``: does Hogwild or DDP train this model sooner?"""

@@ -1,0 +1,115 @@
+"""A worker's callbacks: one that times and scores the run, and one that makes all workers stale."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+
+from lightning_hogwild.compare.job import UsageError
+from lightning_hogwild.monitor.batches import count_samples
+from lightning_hogwild.monitor.situation import hogwild_team
+
+
+class Reading(NamedTuple):
+    """At one evaluation. The first is before training."""
+
+    seconds: float  # Since the last one, on the clock.
+    samples: int  # So far.
+    value: float
+
+
+@dataclass
+class Record:
+    readings: list[Reading] = field(default_factory=list)
+    timed_samples: int = 0
+    waiting: float = 0.0  # The seconds in which a Hogwild worker waited for the others.
+    rates: list[float] = field(default_factory=list)  # The first parameter group's, in each batch.
+    peak_memory: int = 0
+    weights: float = 0.0  # A checksum of those that it started from.
+    warnings: list[str] = field(default_factory=list)
+
+
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """For a Trainer of either namespace."""
+
+
+class Recorder(Callback):
+    """The clock starts after so many ``warm_up`` batches, and stops for each evaluation. It makes nobody wait."""
+
+    def __init__(self, monitor: str, warm_up: int, on_batch: Callable[[int], None]) -> None:
+        self.record = Record()
+        self._monitor, self._warm_up, self._on_batch = monitor, warm_up, on_batch
+        self._batches = self._samples = 0
+        self._seconds, self._started = 0.0, time.monotonic()
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        some = [p.detach().flatten()[:64] for p in module.parameters() if p.requires_grad and p.is_contiguous()]
+        self.record.weights = sum(float(values.cpu().double().sum()) for values in some)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if self._batches == self._warm_up:
+            self._started = _now(module)
+        samples, self._batches = count_samples(batch), self._batches + 1
+        self._samples += samples
+        self.record.timed_samples += samples * (self._batches > self._warm_up)
+        if trainer.optimizers and isinstance(rate := trainer.optimizers[0].param_groups[0].get("lr"), int | float):
+            self.record.rates.append(float(rate))
+        self._on_batch(trainer.fit_loop.total_batch_idx + 1)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._seconds = _now(module) - self._started if self._batches > self._warm_up else 0.0
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if (value := trainer.callback_metrics.get(self._monitor)) is None:
+            logged = ", ".join(map(repr, trainer.callback_metrics)) or "nothing"
+            raise UsageError(
+                f"Validation doesn't log {self._monitor!r}. It logs {logged}. Pass one of those as `--monitor`, or "
+                f"call `self.log({self._monitor!r}, ...)` in `validation_step`."
+            )
+        self.record.readings.append(Reading(self._seconds, self._samples, float(value)))
+        trainer.strategy.barrier()  # One that is done early would otherwise wait for the others on the clock.
+        self._started = _now(module)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        team, host = hogwild_team(trainer), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self.record.waiting = team.stats.waiting if team else 0.0
+        self.record.peak_memory = host if sys.platform == "darwin" else 1024 * host
+        if module.device.type == "cuda":
+            self.record.peak_memory = torch.cuda.max_memory_allocated(module.device)
+
+
+class InRotation(Callback):
+    """Lets one Hogwild worker after another take a step and exchange, so that each misses a step of every other one.
+
+    Workers with a core or a card each are that stale. Those that outnumber the cores run in bursts, and are less so.
+    Build it before the workers are forked.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._turns = [multiprocessing.get_context("fork").Semaphore(rank == 0) for rank in range(workers)]
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        team, rank = hogwild_team(trainer), trainer.global_rank
+        while not self._turns[rank].acquire(timeout=0.01):
+            # The turn never comes from a worker whose data has ended, or which needs this one in a collective.
+            if team and (
+                team.roll_calls.stuck_in_collective() or (rank - 1) % team.size not in team.roll_calls.absent()
+            ):
+                self._turns[rank].acquire(block=False)
+                return
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._turns[(trainer.global_rank + 1) % len(self._turns)].release()
+
+
+def _now(module: Any) -> float:
+    if module.device.type == "cuda":
+        torch.cuda.synchronize(module.device)
+    return time.monotonic()
