@@ -12,7 +12,12 @@ _KEYS = ("lr", "momentum", "betas", "weight_decay")
 
 class Rates(NamedTuple):
     set_at: int  # The last batch in which a hook changed one, or 0.
-    values: Values
+    groups: list[list[Any]]  # Each parameter group's values for the keys, or None.
+
+    def plain(self) -> Values:
+        """A rate that is a tensor stays each worker's own."""
+        items = ((n, key, value) for n, row in enumerate(self.groups) for key, value in zip(_KEYS, row, strict=True))
+        return {(n, key): value for n, key, value in items if _is_plain(value)}
 
 
 class HookRates:
@@ -21,45 +26,43 @@ class HookRates:
 
     def __init__(self, strategy: Any, team: Team) -> None:
         self._strategy, self._team, self._control = strategy, team, team.control
-        self._known = Rates(0, {})
+        self._known = Rates(0, [])
         self._hooks_keys: set[tuple[int, str]] = set()
         self._own_change = 0  # The last batch in which this worker's own hooks made one.
         self.has_passed = False  # Whether it has missed any hooks since the last meeting point.
 
     @property
     def state(self) -> Rates:
-        groups = enumerate(self._groups())
-        return Rates(self._known.set_at, {(n, key): group[key] for n, group in groups for key in _KEYS if key in group})
+        return Rates(self._known.set_at, self._read())
 
     @state.setter
     def state(self, rates: Rates) -> None:
-        groups = self._groups()
-        for (number, key), value in rates.values.items():
-            if number < len(groups):
-                groups[number][key] = value
-        self._known = self.state._replace(set_at=rates.set_at)
+        for group, row in zip(self._groups(), rates.groups, strict=False):
+            group.update({key: value for key, value in zip(_KEYS, row, strict=True) if value is not None})
+        self._known = Rates(rates.set_at, self._read())
 
     @property
     def latest(self) -> Notice:
-        return self._control.read_post() if self._control.posted else (0, {})
+        return self._control.read_post()
 
     def resume(self, set_at: int, latest: Notice) -> None:
-        self._known = Rates(set_at, {})
-        self._control.post(latest[0], latest[1])
-        self.has_passed = True
+        self._known, self.has_passed = Rates(set_at, []), True
+        self._control.post(*latest)
 
     def accept(self) -> None:
         """For changes that every worker makes, such as a scheduler's."""
         self._known = self.state
 
     def notice(self, batch: int) -> None:
-        """Call it when hooks have run in this batch. A rate that is a tensor stays each worker's own."""
-        now, known = self.state.values, self._known.values
-        changed = [key for key, value in now.items() if value is not known.get(key, value) and _is_plain(value)]
-        if changed := [key for key in changed if not _is_plain(known[key]) or now[key] != known[key]]:
+        """Call it when hooks have run in this batch."""
+        if (groups := self._read()) == self._known.groups:
+            return
+        known, now = self._known.plain(), Rates(batch, groups).plain()
+        if changed := [key for key, value in now.items() if value != known.get(key, value)]:
             self._hooks_keys.update(changed)
-            self._known, self._own_change = Rates(batch, now), batch
-            self._control.post(batch, {key: now[key] for key in self._hooks_keys if _is_plain(now.get(key))})
+            self._own_change = batch
+            self._control.post(batch, {key: value for key, value in now.items() if key in self._hooks_keys})
+        self._known = Rates(batch if changed else self._known.set_at, groups)
 
     def follow(self, batches: int) -> None:
         """Takes the latest rates, if they were set within so many batches and later than this worker's."""
@@ -67,15 +70,24 @@ class HookRates:
             batch, values = self.latest
             if batch <= batches:
                 self._hooks_keys.update(values)
-                self.state = Rates(batch, values)
+                self._take(batch, values)
 
     def agree(self) -> None:
         """At a meeting point, those that have passed batches take the rates of the worker that made the last change."""
-        answers = self._team.gather((self._known.set_at, self._own_change, self.state.values))
+        answers = self._team.gather((self._known.set_at, self._own_change, self.state.plain()))
         set_at, _, values = max(answers, key=lambda answer: answer[:2])
-        takes = self.has_passed and set_at
-        self.state = Rates(set_at, {key: value for key, value in values.items() if takes and _is_plain(value)})
+        self._take(set_at, values if self.has_passed and set_at else {})
         self.has_passed = False
+
+    def _take(self, set_at: int, values: Values) -> None:
+        groups = self._groups()
+        for (number, key), value in values.items():
+            if number < len(groups):
+                groups[number][key] = value
+        self._known = Rates(set_at, self._read())
+
+    def _read(self) -> list[list[Any]]:
+        return [[*map(group.get, _KEYS)] for optimizer in self._strategy.optimizers for group in optimizer.param_groups]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._strategy.optimizers for group in optimizer.param_groups]

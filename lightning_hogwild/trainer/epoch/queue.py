@@ -185,7 +185,7 @@ class WorkQueue:
 
     def _train_own(self, position: int | None = None) -> None:
         data, before = self.data, self._marks
-        self._marks = before._replace(own=before.own + 1, batches=before.batches + 1)
+        self._marks = Marks(before.own + 1, before.pooled, before.batches + 1, *before[3:])
         if self._team.health.may_lose_workers:
             rest = self._job(self._team.rank, before.own, self._end).batches
             self._team.journal.expect(before._replace(own=before.own + rest, batches=before.batches + rest))

@@ -137,21 +137,10 @@ class EpochLoop(LoopCounters):
         """
         self._rates.follow(self.total_batches)
         self._before = self.state
-        with ExitStack() as stack:
-            steps_back = None if position is None else stack.enter_context(self._rewound_to(position))
-            self._turn = _Turn(self.trainer.global_step, self._trackers[1]["started"], steps_back, on_update)
-            self._batch = Batch.TRAINING
-            try:
-                self._stock.advance(self._loop, fetcher)
-            except StopIteration:
-                self._batch, self._before = Batch.REFUSED if self._batch is Batch.COUNTED else Batch.CLOSED, None
-                return False
-            finally:
-                self._turn = None
-                self._progress.is_last_batch &= self.at_end  # Another worker may have more.
-            self._rates.notice(self.total_batches)
-            self._batch, self.has_trained = Batch.OPEN, True
-        return True
+        if position is None:
+            return self._run_step(fetcher, on_update, None)
+        with self._rewound_to(position) as steps_back:
+            return self._run_step(fetcher, on_update, steps_back)
 
     def after_optimizer_step(self) -> None:
         """A fault may come before the batch ends. Under manual optimisation, more steps may follow in this batch."""
@@ -215,7 +204,7 @@ class EpochLoop(LoopCounters):
             with replaced(self._loop, "_batches_that_stepped", self._loop._batches_that_stepped):
                 validate()
         if self._ends_step:
-            self._step_schedulers("step", plateau=True)
+            self._step_schedulers(step=True, plateau=True)
             self._loop._batches_that_stepped += 1
         self._batch = Batch.CLOSED
 
@@ -227,7 +216,22 @@ class EpochLoop(LoopCounters):
 
     @property
     def _ends_step(self) -> bool:
-        return self._progress.is_last_batch or self.at_end or not self.position % self.trainer.accumulate_grad_batches
+        return not self.position % self.trainer.accumulate_grad_batches or self._progress.is_last_batch or self.at_end
+
+    def _run_step(self, fetcher: Any, on_update: Callable[[], None], steps_back: int | None) -> bool:
+        self._turn = _Turn(self.trainer.global_step, self._trackers[1]["started"], steps_back, on_update)
+        self._batch = Batch.TRAINING
+        try:
+            self._stock.advance(self._loop, fetcher)
+        except StopIteration:
+            self._batch, self._before = Batch.REFUSED if self.batch is Batch.COUNTED else Batch.CLOSED, None
+            return False
+        finally:
+            self._turn = None
+            self._progress.is_last_batch = self._progress.is_last_batch and self.at_end  # Another worker may have more.
+        self._rates.notice(self.total_batches)
+        self._batch, self.has_trained = Batch.OPEN, True
+        return True
 
     @contextmanager
     def _rewound_to(self, position: int) -> Iterator[int]:
@@ -248,32 +252,30 @@ class EpochLoop(LoopCounters):
         """Runs between a batch's training step and the hooks at its end."""
         if (turn := self._turn) is None:
             return
-        steps, automatic = self.trainer.global_step - turn.step_before, self.is_automatic
+        steps, automatic, ends_step = self.trainer.global_step - turn.step_before, self.is_automatic, self._ends_step
         self._rates.notice(self.total_batches)
         if self._trackers[1]["started"] > turn.started_before:  # Otherwise a hook has refused it, or it is None.
             self.accumulates_by_hand |= not (automatic or steps)
             # A manual batch without a step may be accumulating. With unwrapped optimizers, no step is ever counted.
-            if self._ends_step if automatic else steps or not turn.step_before:
+            if ends_step if automatic else steps or not turn.step_before:
                 turn.on_update()
-        is_short = self._ends_step and not self.at_end and self.position % self.trainer.accumulate_grad_batches
+        at_end = self.at_end
+        is_short = ends_step and not at_end and self.position % self.trainer.accumulate_grad_batches
         if automatic and (is_short or turn.steps_back is not None):  # A short step counts if it ends the epoch.
             self._add(STEPS, (turn.steps_back or 0) - steps)
         if turn.steps_back is None:
-            self._count(step=self._ends_step and not is_short, ends_epoch=self.at_end, is_trained=True)
+            self._step_schedulers(step=ends_step and not is_short, epoch=at_end)
             self._batch, self._before = Batch.COUNTED, None
 
-    def _count(self, *, step: bool, ends_epoch: bool, is_trained: bool = False) -> None:
-        with ExitStack() as stack:
-            if not is_trained:
-                self._add(STEPS, step and self.is_automatic)
-                stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
-            if step:
-                self._step_schedulers("step", plateau=False)
-            if ends_epoch:
-                self._step_schedulers("epoch", plateau=False)
+    def _count(self, *, step: bool, ends_epoch: bool) -> None:
+        """For a batch that this worker hasn't just trained."""
+        self._add(STEPS, step and self.is_automatic)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+            self._step_schedulers(step=step, epoch=ends_epoch)
 
-    def _step_schedulers(self, interval: str, *, plateau: bool) -> None:
-        if self.trainer.strategy.lr_scheduler_configs:
-            self._stock.update_lr_schedulers(self._loop, interval, update_plateau_schedulers=plateau)
+    def _step_schedulers(self, *, step: bool, epoch: bool = False, plateau: bool = False) -> None:
+        if any(config.reduce_on_plateau == plateau for config in self.trainer.strategy.lr_scheduler_configs):
+            for interval in ["step"] * step + ["epoch"] * epoch:
+                self._stock.update_lr_schedulers(self._loop, interval, update_plateau_schedulers=plateau)
             self._rates.accept()
