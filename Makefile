@@ -30,7 +30,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 sweep: $(VENV)/.dev
-	SWEEP_SIZE=200 $(BIN)/pytest -n 3 tests/test_sweep.py tests/test_resume_sweep.py tests/test_death_sweep.py $(ARGS)
+	SWEEP_SIZE=200 $(BIN)/pytest -n 3 tests/trainer/test_sweep.py tests/trainer/saving/test_resume_sweep.py tests/trainer/epoch/test_death_sweep.py $(ARGS)
 	$(BIN)/pytest -n 3 -m extra
 
 optimizers: $(VENV)/.dev

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from lightning_hogwild import SyncBatchNormPlugin, convert_sync_batchnorm
 from lightning_hogwild.helpers.batchnorm import synchronised_forward
-from tests.test_batchnorm import CallsParent
-from tests.test_learning_rate_support import QUIET, forked
+from tests.helpers.test_batchnorm import CallsParent
+from tests.helpers.test_learning_rate_support import QUIET, forked
 
 
 def fit(plugin, ranks, *, strategy="ddp_fork", lightning="lightning.pytorch"):

@@ -16,14 +16,14 @@ from lightning_hogwild.core.frozen.checksums import Checksums, digest
 from lightning_hogwild.core.frozen.first_change import Change, join, may_be_lost
 from lightning_hogwild.core.memory.arena import TensorSpec
 from tests import simulated_device
+from tests.core.test_devices import devices, on_device
+from tests.core.test_gpu_hosts import Broken, simulated
+from tests.core.test_jumps import Reads
+from tests.core.test_nodes import fit_on_nodes
 from tests.editing import Editing, train
 from tests.processes import FORK, run_ranks
 from tests.simulated_streams import Metered, Streams
 from tests.support import Counting, assert_level, error_of_fit, fit, hogwild, indices
-from tests.test_devices import devices, on_device
-from tests.test_gpu_hosts import Broken, simulated
-from tests.test_jumps import Reads
-from tests.test_nodes import fit_on_nodes
 
 WIDTH, LAYERS = 1024, 8
 BASE_BYTES = 2 * LAYERS * WIDTH**2

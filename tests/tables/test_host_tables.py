@@ -18,11 +18,11 @@ from lightning_hogwild import Hogwild, fabric, tables
 from lightning_hogwild.core.memory import mappings
 from lightning_hogwild.tables import unscaling
 from tests import simulated_device
+from tests.core.test_devices import ReadingScaler, devices, on_device
+from tests.core.test_gpu_hosts import simulated
 from tests.processes import run_ranks
 from tests.simulated_streams import Metered
 from tests.support import Validating, error_of_fit, fit, hogwild, indices, trainer
-from tests.test_devices import ReadingScaler, devices, on_device
-from tests.test_gpu_hosts import simulated
 
 ROWS, WIDTH, BATCH = 100_000, 64, 32
 TABLE_BYTES = 4 * ROWS * WIDTH

@@ -37,7 +37,7 @@ class Job:
             command = [sys.executable, "-m", "tests.failing_job", folder, launcher, *map(str, fault)]
             with self.log.open("w") as log:
                 self.roots = [
-                    subprocess.Popen(command, stderr=log, cwd=Path(__file__).parents[1], start_new_session=True)
+                    subprocess.Popen(command, stderr=log, cwd=Path(__file__).parents[2], start_new_session=True)
                 ]
         else:
             ranks, port = ([0, 1] if launcher == "external" else [None]), free_port()

@@ -6,8 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_hogwild import LearningRateScaler
-from tests.test_learning_rate import scheduled
-from tests.test_learning_rate_support import Probe, assert_factors, fit, forked, loader
+from tests.helpers.test_learning_rate import scheduled
+from tests.helpers.test_learning_rate_support import Probe, assert_factors, fit, forked, loader
 
 
 class Reports(Probe):

@@ -15,11 +15,11 @@ from torch import nn
 
 from lightning_hogwild import WorkerMonitor
 from tests import simulated_device
+from tests.core.test_nodes import fit_on_nodes
 from tests.processes import FORK, run_forked
 from tests.scripts import ROOT
 from tests.simulated_device import SimulatedAccelerator
 from tests.support import Tallying, Validating, assert_level, error_of_fit, fit, hogwild, indices, trainer
-from tests.test_nodes import fit_on_nodes
 
 
 def simulated(function):

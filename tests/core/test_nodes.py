@@ -32,7 +32,7 @@ from tests.support import (
     wait_for,
 )
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def as_slurm_task(rank, port):

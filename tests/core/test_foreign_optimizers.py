@@ -254,7 +254,7 @@ def test_an_explicit_alias_is_refused_for_an_optimizer_with_a_copy():
 
 def test_sharing_the_state_of_an_unknown_optimizer_without_a_copy_is_refused():
     message = error_of_fit(Using(Velocity), indices(120), strategy=hogwild(share_optimizer_state=True))
-    assert "can't share the state of tests.test_foreign_optimizers.Velocity" in message
+    assert "can't share the state of tests.core.test_foreign_optimizers.Velocity" in message
 
 
 @pytest.mark.oldest

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from lightning_hogwild import convert_sync_batchnorm, recalibrate_batchnorm
-from tests.test_batchnorm import on_ranks
-from tests.test_learning_rate_support import QUIET, forked
+from tests.helpers.test_batchnorm import on_ranks
+from tests.helpers.test_learning_rate_support import QUIET, forked
 
 
 def assert_statistics_of(layer, values):

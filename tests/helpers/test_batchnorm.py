@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 from lightning_hogwild import convert_sync_batchnorm, recalibrate_batchnorm, revert_sync_batchnorm
 from lightning_hogwild.helpers import joined_batch
+from tests.helpers.test_learning_rate_support import forked
 from tests.processes import run_ranks
-from tests.test_learning_rate_support import forked
 
 LAYERS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 

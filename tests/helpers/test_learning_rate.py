@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_hogwild import LearningRateScaler, scale_lr
-from tests.test_learning_rate_support import QUIET, Probe, assert_factors, fit, forked, loader
+from tests.helpers.test_learning_rate_support import QUIET, Probe, assert_factors, fit, forked, loader
 
 SCHEDULERS = {
     "lambda": lambda o: schedulers.LambdaLR(o, lambda step: 1 / (1 + step)),

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hogwild import Hogwild
+from tests.core.test_devices import devices, on_device
+from tests.core.test_edits import Clamped, ReLoRA
 from tests.editing import OPTIONS, Editing, train
 from tests.processes import FORK, run_ranks
 from tests.simulated_streams import Streams
 from tests.support import wait_for
-from tests.test_devices import devices, on_device
-from tests.test_edits import Clamped, ReLoRA
 
 
 class Shifted(Editing):

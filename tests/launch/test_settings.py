@@ -118,7 +118,7 @@ sys.platform = "win32"
 with pytest.raises(RuntimeError, match="Windows.*WSL"):
     lightning_hogwild.HogwildStrategy()
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[2])
 
 
 def shared_files():

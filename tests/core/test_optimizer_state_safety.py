@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_hogwild.core.optim.formulas import SQUARES
-from tests.test_optimizer_state import DENSE, SPARSE, Worker, in_team
+from tests.core.test_optimizer_state import DENSE, SPARSE, Worker, in_team
 
 
 def test_step_counts_every_update_of_racing_workers_and_steps_stay_bounded():
