@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.accelerators import Accelerator
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 DEVICE_TYPE = "sim"
@@ -283,14 +283,28 @@ def _with_index(device):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """torch's own functions for trees would take longer than most kernels."""
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in _tensors(item)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def _mapped(function, tree):
+    if isinstance(tree, dict):
+        return {key: _mapped(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)([_mapped(function, item) for item in tree])
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
+
+
+@functools.cache
+def _written_arguments(op):
+    return [(index, argument.name) for index, argument in enumerate(op._schema.arguments) if argument.is_write]
 
 
 def _written(op, args, kwargs):
     """The tensors that `op` changes in place."""
-    arguments = op._schema.arguments
-    given = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
-    return _tensors([given.get(argument.name) for argument in arguments if argument.is_write])
+    return _tensors([args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(op)])
 
 
 def _common_device(op, args, kwargs, written):
@@ -309,7 +323,7 @@ def _run_on_host(op, *args, **kwargs):
     device = _common_device(op, args, kwargs, written)
     tensors = _tensors((args, kwargs))
     hosts = {id(tensor): _on_host(tensor) for tensor in tensors}
-    host_args, host_kwargs = tree_map_only(torch.Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
+    host_args, host_kwargs = _mapped(lambda tensor: hosts[id(tensor)], (args, kwargs))
     if kwargs.get("device") is not None:
         host_kwargs["device"] = _CPU
 
@@ -322,9 +336,7 @@ def _run_on_host(op, *args, **kwargs):
         elif host.shape != tensor.shape:
             tensor.set_(_relabel(host, device))
     originals = {id(hosts[id(tensor)]): tensor for tensor in tensors}
-    return tree_map_only(
-        torch.Tensor, lambda host: originals[id(host)] if id(host) in originals else _relabel(host, device), result
-    )
+    return _mapped(lambda host: originals[id(host)] if id(host) in originals else _relabel(host, device), result)
 
 
 def _run_collective(op, *args, **kwargs):

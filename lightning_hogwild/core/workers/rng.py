@@ -26,7 +26,7 @@ class WorkerRNG:
         if self._unused is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
             self._unused, self._uses_own = _get_states(self._device), True
-            _seed(seed, self._rank)
+            _seed(seed, self._rank, on_devices=self._device.type != "cpu")
         elif not self._uses_own:
             self._swap()
 
@@ -49,9 +49,9 @@ def _seed_loader_worker(rank: int, _worker_id: int) -> None:
     _seed(torch.initial_seed(), rank)
 
 
-def _seed(seed: int, rank: int) -> None:
+def _seed(seed: int, rank: int, *, on_devices: bool = False) -> None:
     for_torch, for_numpy, for_python = map(int, np.random.SeedSequence([seed, rank]).generate_state(3))
-    torch.manual_seed(for_torch)
+    (torch if on_devices else torch.default_generator).manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
 
