@@ -1,5 +1,6 @@
 """A worker's callbacks: one that times and scores the run, and one that makes all workers stale."""
 
+import math
 import multiprocessing
 import resource
 import sys
@@ -18,7 +19,7 @@ from lightning_hogwild.monitor.situation import hogwild_team
 
 
 class Reading(NamedTuple):
-    """At one evaluation. The first is before training."""
+    """At one evaluation. The first is before training, and NaN if the sanity check doesn't give it."""
 
     seconds: float  # Since the last one, on the clock.
     samples: int  # So far.
@@ -27,7 +28,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class Record:
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=lambda: [Reading(0.0, 0, math.nan)])
     timed_samples: int = 0
     waiting: float = 0.0  # The seconds in which a Hogwild worker waited for the others.
     rates: list[float] = field(default_factory=list)  # The first parameter group's, in each batch.
@@ -50,6 +51,7 @@ class Recorder(Callback):
         self._seconds, self._started = 0.0, time.monotonic()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._started = _now(module)
         some = [p.detach().flatten()[:64] for p in module.parameters() if p.requires_grad and p.is_contiguous()]
         self.record.weights = sum(float(values.cpu().double().sum()) for values in some)
 
@@ -67,7 +69,11 @@ class Recorder(Callback):
         self._seconds = _now(module) - self._started if self._batches > self._warm_up else 0.0
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if (value := trainer.callback_metrics.get(self._monitor)) is None:
+        value = trainer.callback_metrics.get(self._monitor)
+        if trainer.sanity_checking:
+            self.record.readings = [Reading(0.0, 0, math.nan if value is None else float(value))]
+            return
+        if value is None:
             logged = ", ".join(map(repr, trainer.callback_metrics)) or "nothing"
             raise UsageError(
                 f"Validation doesn't log {self._monitor!r}. It logs {logged}. Pass one of those as `--monitor`, or "

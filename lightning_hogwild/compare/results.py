@@ -55,5 +55,5 @@ def time_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None
         return curve[0][0]
     for (start, before), (end, after) in pairwise(curve):
         if after >= target:
-            return start + (end - start) * (target - before) / (after - before) if math.isfinite(before) else end
+            return start + (end - start) * (target - before) / (after - before)
     return None

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 import warnings
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +43,16 @@ def probe(request: Request, folder: Path, link: Link) -> Facts:
     if not job.pytorch.utilities.model_helpers.is_overridden("validation_step", job.module):
         raise UsageError(f"The module has no `validation_step`. Add one that logs {request.monitor!r}.")
     recorder = Recorder(request.monitor, 0, lambda _: None)
-    limits = {"max_epochs": 1, "limit_train_batches": 2, "limit_val_batches": 2, "val_check_interval": 1.0}
+    limits = {"limit_train_batches": 2, "limit_val_batches": 2, "val_check_interval": 1.0}
+    limits |= {"max_epochs": request.batches, "max_steps": request.batches}  # A schedule may divide by a share of that.
     strategy = _strategy(job, request, Contender("One device", 1), {})
     trainer = _fit(job, request, folder, strategy, [recorder, look], limits)
-    if not (recorder.record.readings and look.batch_size):
+    if not (len(recorder.record.readings) > 1 and look.batch_size):
         raise UsageError("The training or the validation loader is missing or empty. Return both, with data.")
     loader, limit = trainer.train_dataloader, job.arguments.get("limit_train_batches")
     batches = _whole_batches(loader, job.pytorch)
-    if limit is not None and (isinstance(limit, int) or batches < math.inf):
-        batches = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+    if limit is not None and (isinstance(limit, Integral) or batches < math.inf):
+        batches = min(int(limit), batches) if isinstance(limit, Integral) else int(limit * batches)
     is_sparse = any(getattr(layer, "sparse", False) is True for layer in job.module.modules())
     has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
     obstacle = obstacle_to_balance(loader, job.module)
@@ -74,11 +76,13 @@ def train(
     job = build_job(request.target, request.seed)
     if contender.rule:
         extras = [*extras, _ours(job).LearningRateScaler(**contender.scaler_arguments(facts))]
-    limits = {
+    limits: dict[str, Any] = {
         "max_epochs": plan.epochs,
         "limit_train_batches": plan.epoch_batches // workers,
         "val_check_interval": plan.batches_between_evaluations // workers,
     }
+    if isinstance(evaluated := job.arguments.get("limit_val_batches"), Integral):  # It counts one worker's.
+        limits["limit_val_batches"] = int(evaluated) * request.devices // workers or None
     if job.module.automatic_optimization:  # For schedules that read it. Otherwise a batch may have several steps.
         limits["max_steps"] = plan.batches // workers // facts.accumulation
     arguments = contender.strategy_arguments(facts, on_gpu=request.accelerator == "gpu")
@@ -91,6 +95,7 @@ class _Look(Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self.batch_size = self.batch_size or getattr(trainer.train_dataloader, "batch_size", 0) or count_samples(batch)
+        trainer.should_stop = batch_idx > 0 or trainer.current_epoch > 0
 
 
 def _whole_batches(loader: Any, pytorch: Any) -> float:
@@ -116,6 +121,8 @@ def _strategy(job: Job, request: Request, contender: Contender, arguments: dict[
         return _ours(job).HogwildStrategy(**arguments, start_method="popen", overlap=request.simulate or None)
     if request.simulate or contender.workers == 1:  # NCCL can't serve several ranks on one card.
         arguments["process_group_backend"] = "gloo"
+    if arguments.get("process_group_backend") == "gloo":  # Lightning would bind the group to the card.
+        torch.distributed.init_process_group("gloo")
     if contender.kind == "DDP":
         return job.pytorch.strategies.DDPStrategy(**arguments)
     # One device gets the same sampler as the others, and with it their samples, but no wrapper around its module.
@@ -137,7 +144,9 @@ def _fit(job: Job, request: Request, folder: Path, strategy: Any, callbacks: lis
         "devices": "auto",
         "plugins": [*plugins, environments.LightningEnvironment()],
         "callbacks": [*_kept(own.get("callbacks")), *callbacks],
-        "num_sanity_val_steps": -1,  # It gives the value before training.
+        "num_sanity_val_steps": 0
+        if own.get("num_sanity_val_steps") == 0
+        else -1,  # It gives the value before training.
         "default_root_dir": folder,
         "logger": logger,
         **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),

@@ -18,6 +18,8 @@ class Verdict:
     def __init__(self, request: Request, facts: Facts, results: Sequence[Result]) -> None:
         self._request, self._facts, self._sign = request, facts, 1 if request.higher_is_better else -1
         self._finished = [result for result in results if result.failure is None]
+        scores = [self._sign * point.value for result in self._finished for point in result.curve]
+        self._worst = min(filter(math.isfinite, scores), default=-math.inf)
         self._learned = [result for result in self._finished if self._best(result) > self._scores(result)[0]]
         # A kind's poorer settings, such as a rate that diverges, must not pull the target down.
         bests = [max(map(self._best, results)) for results in self._by_kind()]
@@ -57,7 +59,8 @@ class Verdict:
         return notes + list(dict.fromkeys(warnings))
 
     def _scores(self, result: Result) -> list[float]:
-        return [-math.inf if math.isnan(point.value) else self._sign * point.value for point in result.curve]
+        """Where the value is unknown or not finite, the worst that any run has had stands in."""
+        return [self._sign * point.value if math.isfinite(point.value) else self._worst for point in result.curve]
 
     def _best(self, result: Result) -> float:
         return max(self._scores(result))
@@ -106,7 +109,7 @@ class Verdict:
 
     def _is_close(self, result: Result, better: Result) -> bool:
         """Whether the first is at most a little behind."""
-        start = next(score for score in self._scores(better) if math.isfinite(score))
+        start = self._scores(better)[0]
         return self._best(better) - self._best(result) <= _CLOSE_IN_VALUE * (self._best(better) - start)
 
     def _code(self, contender: Contender) -> str:

@@ -72,8 +72,9 @@ class HookRates:
                 self._hooks_keys.update(values)
                 self._take(batch, values)
 
-    def agree(self) -> None:
+    def agree(self, batches: int) -> None:
         """At a meeting point, those that have passed batches take the rates of the worker that made the last change."""
+        self.follow(batches)
         answers = self._team.gather((self._known.set_at, self._own_change, self.state.plain()))
         set_at, _, values = max(answers, key=lambda answer: answer[:2])
         self._take(set_at, values if self.has_passed and set_at else {})

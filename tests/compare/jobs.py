@@ -71,7 +71,9 @@ def noting():
 
         def configure_optimizers(self):
             optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+            schedule = torch.optim.lr_scheduler.LambdaLR(
+                optimizer, lambda step: min((step + 1) / (steps // 5), 1 - step / steps)
+            )
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
         def on_train_end(self):
@@ -86,6 +88,10 @@ def noting():
 
 def fixed_schedule():
     class Fixed(Line, pytorch_lightning.LightningModule):
+        def validation_step(self, batch):
+            if not self.trainer.sanity_checking:
+                super().validation_step(batch)
+
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10), "interval": "step"}]

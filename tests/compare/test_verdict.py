@@ -39,9 +39,19 @@ def verdict(*runs, simulate=False):
         ([(40, GOOD), (10, POOR), (12, POOR), (12, GOOD), (12, NAN)], "Use DDP.", 'rule="sqrt"'),
         ([(40, GOOD), (1, POOR), (10, GOOD)], "If samples count more than time, DDP gets further", '"hogwild"'),
         ([(40, GOOD), (1, [4, 3.99, 3.98]), (10, GOOD)], "Use DDP.", "DDPStrategy"),
+        ([(40, [math.nan, 2, 1]), (1, [math.nan, 3.99, 3.98]), (10, [math.nan, 2, 1])], "Use DDP.", "DDPStrategy"),
         ([(40, GOOD), (1, NAN), (10, GOOD)], "Use DDP.", "DDPStrategy"),
     ],
-    ids=["Hogwild", "close", "one device", "a scaled rate", "fast but poor", "hardly learns", "diverges"],
+    ids=[
+        "Hogwild",
+        "close",
+        "one device",
+        "a scaled rate",
+        "fast but poor",
+        "hardly learns",
+        "no first value",
+        "diverges",
+    ],
 )
 def test_the_recommendation(runs, words, code):
     reason, line = verdict(*runs).recommendation()

@@ -239,7 +239,7 @@ class EpochDriver:
                 loop.end_epoch()
             trainer.should_stop = any(team.gather(trainer.should_stop))
             self._session.enter_meeting()
-            self.rates.agree()
+            self.rates.agree(loop.total_batches)
             if not loop.is_automatic and decision.passing:
                 self._take_schedules(decision)
             sync_callbacks(trainer, team)

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from torch import Tensor
 
-from lightning_hogwild.launch.patching import followed, preceded, replaced
+from lightning_hogwild.launch.patching import preceded, replaced
 from lightning_hogwild.trainer.private.callbacks import callbacks_named, deciding_callbacks
 from lightning_hogwild.trainer.private.epoch import EpochLoop, LoopState
 from lightning_hogwild.trainer.private.fetching import load_own_states
+from lightning_hogwild.trainer.private.names import namespace_of
 from lightning_hogwild.trainer.progress import Progress, Stage
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Stages:
 
     def begin_training(self) -> Progress | None:
         """Returns the checkpoint's record, if this is where the run goes on from it."""
-        self.enter(Stage.TRAINING)
+        self._stage, self.epoch = Stage.TRAINING, self._trainer.current_epoch
         resumed, self.resumed = self.resumed, None
         return resumed
 
@@ -123,14 +124,13 @@ class Stages:
     @contextmanager
     def ending_epoch(self, before_deciding: Callable[[], None]) -> Iterator[None]:
         """Around the epoch's last hooks: most callbacks', then the module's, then the deciding callbacks'."""
-        trainer, name, deciding = self._trainer, "on_train_epoch_end", deciding_callbacks(self._trainer)
-        others = [callback for callback in trainer.callbacks if all(callback is not one for one in deciding)]
-        self.enter(Stage.CALLBACKS_HOOKS if others else Stage.MODULES_HOOK)
+        trainer, self._stage = self._trainer, Stage.CALLBACKS_HOOKS
+        kind = namespace_of(trainer)[0].callbacks.LambdaCallback
+        trainer.callbacks.append(last := kind(on_train_epoch_end=lambda *_: self.enter(Stage.MODULES_HOOK)))
         with ExitStack() as stack:
-            for last in others[-1:]:
-                stack.enter_context(followed(last, name, lambda: self.enter(Stage.MODULES_HOOK)))
-            for first in deciding[:1]:
-                stack.enter_context(preceded(first, name, before_deciding))
+            stack.callback(lambda: last in trainer.callbacks and trainer.callbacks.remove(last))
+            for first in deciding_callbacks(trainer)[:1]:
+                stack.enter_context(preceded(first, "on_train_epoch_end", before_deciding))
             if self._resumed_epoch == trainer.current_epoch:
                 self._fit._restarting = False  # Or Lightning would skip the Plateau schedulers.
                 stack.enter_context(self._allowing_missing_keys())  # The values logged before the resume are gone.

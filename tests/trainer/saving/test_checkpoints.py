@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _DatasetSamplerWrapper
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -305,3 +305,12 @@ def test_a_samplers_order_is_copied_once_an_epoch_and_not_index_by_index(tmp_pat
     loader = indices(1000, sampler=torch.utils.data.SubsetRandomSampler(range(1000)))
     outcome, _ = fit(Noting(1000), loader, max_steps=5, **saving(tmp_path, every_n_train_steps=1))
     assert outcome.notes == [5 + 1]
+
+
+def test_a_callback_may_save_all_its_attributes(tmp_path):
+    class Plain(Callback):
+        def state_dict(self):
+            return {"own": dict(vars(self))}
+
+    fit(Breakable(4), indices(4), **saving(tmp_path, Plain()))
+    assert {"own": {}} in torch.load(next(tmp_path.iterdir()), weights_only=True)["callbacks"].values()
