@@ -77,6 +77,7 @@ class Workers:
                 process.start()
                 self._processes.append(process)
                 theirs.close()
+            self.answer()  # They wait for this, so that one which Ctrl-C keeps off the list never begins.
         except BaseException:
             self.__exit__()
             raise
@@ -172,6 +173,7 @@ def _work(function: Callable[[Link], Any], link: Link, count: int, port: int, in
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS=str(threads))
     os.environ.update(WORLD_SIZE=str(count), RANK=str(link.rank), LOCAL_RANK=str(link.rank), NODE_RANK="0")
     try:
+        link.connection.recv()
         # The strategy sets the allocators for itself, and they would help any contender.
         with tuned_allocators(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             result = function(link)
@@ -180,7 +182,7 @@ def _work(function: Callable[[Link], Any], link: Link, count: int, port: int, in
             dist.destroy_process_group()
     except BaseException as error:
         cause = f"{type(error).__name__}: {error}"
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, EOFError):
             link.connection.send((_ERROR, (cause, f"Rank {link.rank} failed.\n{traceback.format_exc()}")))
             link.connection.recv()  # Its exit would look like a second fault.
         os.killpg(0, signal.SIGKILL)
