@@ -13,6 +13,9 @@ import torch._dynamo  # The first optimizer imports this, which would cost each 
 from lightning_hogwild.trainer.private.names import require_private_names
 from tests import simulated_device, support
 
+MODES = {"kind", "local_copy", "overlap", "balance", "sync_every", "options", "loop", "workers", "rank", "ranks"}
+"""Parameters that ask for the same behaviour on another device, with other options or in another loop."""
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
@@ -21,25 +24,29 @@ def pytest_collection_modifyitems(config, items):
         items[:] = {
             (item.path, item.originalname): item for item in items if item.get_closest_marker("oldest")
         }.values()
+    modes_seen = Counter()
     for _, variants in itertools.groupby(items, lambda item: (item.parent, item.originalname)):
-        _mark_repeats(
-            [item for item in variants if not {"extra", "cuda"} & {mark.name for mark in item.iter_markers()}]
-        )
+        left = [item for item in variants if not any(map(item.get_closest_marker, ("extra", "cuda")))]
+        for item in _repeats(left, modes_seen) if left else ():
+            item.add_marker(pytest.mark.extra)
 
 
-def _mark_repeats(variants):
-    """Of a test with several `parametrize`, each value of each stays. The other combinations are left to the sweep."""
-    if not variants or len(list(variants[0].iter_markers("parametrize"))) < 2:
-        return
-    values = {item: set() for item in variants}
+def _repeats(variants, modes_seen):
+    """The variants of one test that are left to the sweep. Each value of each `parametrize` stays in some variant.
+
+    A mode is the exception: the tests take turns with its values.
+    """
+    cases, modes = {item: set() for item in variants}, {item: set() for item in variants}
     for item, mark in itertools.product(variants, variants[0].iter_markers("parametrize")):
-        names = mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0]
-        values[item].add(repr([(name, item.callspec.params[name.strip()]) for name in names]))
-    seen = Counter()
-    while any(not seen[value] for own in values.values() for value in own):
-        seen.update(values.pop(min(values, key=lambda item: sorted(seen[value] for value in values[item]))))
-    for item in values:
-        item.add_marker(pytest.mark.extra)
+        names = mark.args[0].replace(" ", "").split(",") if isinstance(mark.args[0], str) else mark.args[0]
+        value = repr([(name, item.callspec.params[name]) for name in names])
+        (modes if MODES.issuperset(names) else cases)[item].add(value)
+    missing = set().union(*cases.values())
+    while missing or len(cases) == len(variants):
+        kept = min(cases, key=lambda item: (-len(cases[item] & missing), sum(map(modes_seen.__getitem__, modes[item]))))
+        missing -= cases.pop(kept)
+        modes_seen.update(modes[kept])
+    return list(cases)
 
 
 def pytest_runtest_setup(item):

@@ -71,6 +71,7 @@ def test_held_out_links_are_trained_on_in_neither_direction(wordnet_folder):
     assert held_out and not held_out & trained
 
 
+@pytest.mark.extra  # The generated files have the same format.
 @pytest.mark.skipif(not wordnet.DEBIAN_WORDNET.is_dir(), reason="needs Debian's wordnet-base")
 def test_every_concept_of_the_real_wordnet_is_read():
     assert wordnet.load().concepts == 117_659
@@ -92,6 +93,7 @@ def test_the_example_learns_held_out_links(wordnet_folder):
     assert float(re.search(r"candidates: ([\d.]+)%", output)[1]) > 80  # Chance is 10%.
 
 
+@pytest.mark.extra  # `core/test_foreign_optimizers.py` trains the same kinds.
 def test_the_table_of_optimizers_runs(images_folder, tmp_path):
     command = [sys.executable, "-m", "benchmarks.optimizers", "--quick", "--output", tmp_path]
     command += ["--fashion-mnist", images_folder]
@@ -102,24 +104,27 @@ def test_the_table_of_optimizers_runs(images_folder, tmp_path):
     assert process.returncode == record["wrong"]  # The labels are random, so the accuracy is luck.
 
 
-def test_the_speed_benchmark_gives_every_contender_the_same_samples(images_folder, wordnet_folder, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["embeddings", *(pytest.param(name, marks=pytest.mark.extra) for name in ("convnet", "mlp"))]
+)
+def test_the_speed_benchmark_gives_every_contender_the_same_samples(name, images_folder, wordnet_folder, tmp_path):
     # A new interpreter, since a run with several threads can't be forked from one that has used OpenMP.
     command = [sys.executable, "-m", "benchmarks.speed", "--quick", "--output", tmp_path]
-    command += ["--fashion-mnist", images_folder, "--wordnet", wordnet_folder]
+    command += ["--fashion-mnist", images_folder, "--wordnet", wordnet_folder, "--workloads", name]
     root = Path(__file__).parents[1]
     (process,) = run_forked(lambda: subprocess.run(command, cwd=root, capture_output=True, text=True), timeout=350)
     assert process.returncode == 0, process.stderr
 
     records = json.loads((tmp_path / "speed-quick.json").read_text())["records"]
     runs = {(record["workload"], record["contender"]): record for record in records}
-    assert runs.keys() == set(itertools.product(speed.TARGETS, speed.CONTENDERS))
+    assert runs.keys() == set(itertools.product([name], speed.CONTENDERS))
     for (workload, contender), record in runs.items():
         single = runs[workload, "single"]
         assert sum(record["samples_by_worker"]) == sum(single["samples_by_worker"]) > 0
         assert record["warm_up_samples"] == single["warm_up_samples"]
         assert len(record["curve"]) == len(single["curve"])
         assert record["peak_memory"] > record["idle_memory"] > 0
-        assert process.stdout.count(f"| {contender} ") == len(speed.TARGETS)
+        assert process.stdout.count(f"| {contender} ") == 1
     assert (tmp_path / "speed-quick.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -192,7 +197,7 @@ def gpu_benchmark(folder, before=""):
     return run_forked(lambda: subprocess.run(command, capture_output=True, **options), timeout=350)[0]
 
 
-@pytest.mark.oldest
+@pytest.mark.extra  # The next test runs its checks.
 def test_the_gpu_benchmark_runs_at_toy_size_without_a_gpu(tmp_path):
     process = gpu_benchmark(tmp_path)
     assert process.returncode == 0, process.stdout + process.stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import random
 import re
 import subprocess
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from examples import actor_critic, fabric_loop, gan, language_model, recommender, torchrun_launch
+from examples import actor_critic, fabric_loop, gan, language_model, plain_loop, recommender, torchrun_launch
 from tests.processes import free_port, run_forked
+from tests.scripts import on_each_worker
 
 
 def output_of(example, *arguments):
@@ -28,14 +30,20 @@ def figure(pattern, output):
     return float(found)
 
 
+@pytest.mark.extra  # `core/test_manual_updates.py` trains a smaller GAN.
 def test_the_gan_draws_the_digits_that_it_is_asked_for():
     output = output_of(gan, "--strategy", "hogwild_fork", "--epochs", "30")
     assert figure(r"right digit: ([\d.]+)%", output) > 30  # Chance is 10.
 
 
+@pytest.mark.extra  # The next test runs it briefly.
 def test_the_agent_learns_to_balance_the_pole():
     output = output_of(actor_critic, "--start-method", "fork", "--updates", "200")
     assert figure(r"new games: (\d+) of 500", output) > 100  # Random moves score about 22.
+
+
+def test_the_agent_plays():
+    assert figure(r"new games: (\d+) of 500", output_of(actor_critic, "--start-method", "fork", "--updates", "5")) > 5
 
 
 def test_the_fabric_loop_learns_the_digits(capfd):
@@ -46,6 +54,7 @@ def test_the_fabric_loop_learns_the_digits(capfd):
     assert figure(r"epoch 4: test accuracy ([\d.]+)%", capfd.readouterr().out) > 85
 
 
+@pytest.mark.extra  # `launch/test_launching.py` has torchrun, and the next test these examples.
 @pytest.mark.parametrize(
     ("example", "result"), [("torchrun_launch", "accuracy with 2 workers:"), ("plain_loop", "epoch 2: test accuracy")]
 )
@@ -68,6 +77,17 @@ def test_torchrun_starts_the_workers(example, result):
     assert figure(rf"{result} ([\d.]+)%", run_forked(run, timeout=170)[0]) > 70
 
 
+@pytest.mark.parametrize("example", [torchrun_launch, plain_loop])
+def test_the_examples_for_torchrun_learn_with_its_variables(example, capfd):
+    def run():
+        os.environ.update(RANK=os.environ["LOCAL_RANK"], WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0")
+        example.main(["--epochs", "3"])
+        sys.stdout.flush()
+
+    on_each_worker(run)
+    assert float(re.findall(r"accuracy.* ([\d.]+)%", capfd.readouterr().out)[-1]) > 70
+
+
 def test_the_torchrun_example_says_how_to_start_it():
     with pytest.raises(SystemExit, match="Start it with `torchrun --nproc-per-node 2"):
         torchrun_launch.main([])
@@ -80,7 +100,13 @@ def test_the_language_model_learns_with_four_workers(tmp_path, capfd):
     assert figure(r"held-out loss: ([\d.]+)", capfd.readouterr().out) < 0.5  # The choice of word leaves about 0.3.
 
 
+@pytest.mark.extra  # The next test runs its Hogwild part.
 def test_the_recommender_learns_about_as_well_as_under_ddp():
     output = output_of(recommender, "--start-method", "fork", "--batches", "400")
     assert figure(r"Hogwild, .* loss ([\d.]+)", output) < 0.68  # Guessing gives 0.693.
     assert output.count("DDP, rate") == 3 and "One device" in output and "meets the goal" in output
+
+
+def test_the_recommender_trains_its_host_tables():
+    output = output_of(recommender, "--start-method", "fork", "--batches", "40", "--hogwild-only")
+    assert figure(r"Hogwild, .* loss ([\d.]+)", output) < 0.75

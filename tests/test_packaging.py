@@ -3,11 +3,10 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.scripts import ROOT, USER_SCRIPT, python
+from tests.scripts import ROOT, python
 
 # The environment's own setuptools builds it, so that no index is asked.
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -54,10 +53,6 @@ def test_an_installed_copy_is_whole_and_trains(origin, tmp_path):
     assert sources_in(target) == sources_in(source)
     assert (target / "lightning_hogwild" / "py.typed").exists()
     project.mkdir()
-    script = shutil.copy(USER_SCRIPT, project)
-    [report] = python(script, "lightning.pytorch", "hogwild_fork", "fit", folder=project, package=target)
-    assert Path(report["package"]).is_relative_to(target)
-    assert report["seen"] == [[2] * 8]
     shutil.copy(ROOT / "tests/compare/jobs.py", project / "train.py")
     python("-m", "lightning_hogwild.compare", "train.py:line", "--batches", 16, folder=project, package=target)
     assert "Hogwild" in (project / "hogwild-compare/curves.csv").read_text()

@@ -126,7 +126,7 @@ def too_low_a_rate():
 def slow_worker():
     class Slow(Module):
         def before_step(self, batch):
-            time.sleep(0.04 if self.global_rank else 0.01)
+            time.sleep(0.06 if self.global_rank else 0.005)
 
     return Slow(), *loaders(400)
 

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from examples.wordnet import DEBIAN_WORDNET
+from lightning_hogwild.compare import workers
 from lightning_hogwild.compare.command import main
 from tests.processes import run_forked
 from tests.support import wait_for
@@ -28,6 +29,7 @@ def compare(folder, job, *flags, meanwhile=None):
     """The exit code, the output, and what went to standard error."""
 
     def run():
+        workers.threads_for = lambda _: 1  # Threads that spin would starve the other tests.
         os.chdir(folder)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=meanwhile, daemon=True).start()
@@ -99,7 +101,7 @@ def test_ddp_is_recommended_with_its_rate_where_hogwild_loses(tmp_path):
 
 
 def test_workers_of_different_speeds_get_a_run_with_balance(tmp_path):
-    _, text, _ = compare(tmp_path, "slow_worker")
+    _, text, _ = compare(tmp_path, "slow_worker", "--batches", 20)
     assert list(rows_of(text)) == [*ROWS[:2], "Hogwild, balance=True", *ROWS[2:]]
     curves = curves_in(tmp_path)
     assert curves["Hogwild, balance=True"][-1]["samples"] == curves["Hogwild"][-1]["samples"]

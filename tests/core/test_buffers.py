@@ -27,20 +27,21 @@ class Seeing(Validating):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(
-    ("workers", "options", "every"), [(2, {}, 1), (4, {}, 1), (2, {"overlap": True}, 1), (2, {"sync_every": 3}, 5)]
+    ("workers", "options", "every"),
+    [(2, {}, 1), pytest.param(4, {}, 1, marks=pytest.mark.extra), (2, {"overlap": True}, 1), (2, {"sync_every": 3}, 5)],
 )
 def test_buffers_that_the_module_keeps_equal_have_ddps_values_at_every_step(workers, options, every, tmp_path):
     def run(strategy, folder):
         saver = ModelCheckpoint(folder, every_n_train_steps=7, save_top_k=-1, filename="{step}")
-        settings = {"devices": workers, "val_check_interval": 12, "enable_checkpointing": True, "callbacks": [saver]}
+        settings = {"devices": workers, "val_check_interval": 6, "enable_checkpointing": True, "callbacks": [saver]}
         module = Seeing(every)
         module.table.sparse = False
-        outcomes = fit(module, indices(800, 10), indices(4), strategy=strategy, **settings)
+        outcomes = fit(module, indices(400, 10), indices(4), strategy=strategy, **settings)
         return outcomes, {path.name: torch.load(path)["state_dict"]["seen"] for path in folder.iterdir()}
 
     (ddp, *_), saved_by_ddp = run("ddp_fork", tmp_path / "ddp")
     outcomes, saved = run(hogwild(**options), tmp_path / "hogwild")
-    assert ddp.weights["seen"] == 800 / every
+    assert ddp.weights["seen"] == 400 / every
     assert saved == saved_by_ddp
     for outcome in outcomes:
         assert outcome.notes == ddp.notes

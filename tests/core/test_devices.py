@@ -309,7 +309,7 @@ def test_slow_exchanges_bring_an_early_warning_and_a_worker_waits_for_one_that_i
     assert (first.weights["dense"] == 40).all()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extra) for seed in (1, 2))])
 def test_an_mlp_learns_though_each_correction_comes_three_steps_late(seed):
     def build():
         return Classifier(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
@@ -344,6 +344,6 @@ def digits_accuracy(settings, options):
     return fit(ConvNet(8), *loaders, strategy=hogwild(**options), **settings)[0].metrics["val_accuracy"]
 
 
-@devices("cpu", "cpu with overlap", "inline", "staged", "cuda", extra=["inline"])
+@devices("cpu", "cpu with overlap", "inline", "staged", "cuda", extra=["inline", "staged"])
 def test_the_demos_convnet_learns_on_each_kind_of_device(kind):
     assert on_device(kind, digits_accuracy) > 0.96

@@ -85,7 +85,7 @@ class Job:
 @pytest.mark.parametrize(
     ("launcher", "fault", "rank"),
     [
-        ("popen", "step", 1),
+        pytest.param("popen", "step", 1, marks=pytest.mark.extra),
         ("external", "step", 0),
         ("external", "long step", 1),
         ("external", "validation", 1),
@@ -108,7 +108,7 @@ def test_an_error_ends_the_job_and_rank_0_saves_the_shared_model(launcher, fault
 @pytest.mark.parametrize(
     ("launcher", "number", "rank", "message"),
     [
-        ("popen", signal.SIGKILL, 1, "rank 1 died"),
+        pytest.param("popen", signal.SIGKILL, 1, "rank 1 died", marks=pytest.mark.extra),
         ("popen", signal.SIGKILL, 0, "rank 0 died"),
         ("external", signal.SIGTERM, 0, "rank 0 received SIGTERM"),
         ("external", signal.SIGTERM, 1, "rank 1 received SIGTERM"),

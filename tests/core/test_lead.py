@@ -79,7 +79,7 @@ def test_shards_of_different_lengths_advance_by_equal_shares(lengths):
 
 
 @pytest.mark.parametrize("iterable", [False, True])
-@pytest.mark.parametrize("lengths", [[1, 30, 0], pytest.param([30, 1, 7], marks=pytest.mark.extra)])
+@pytest.mark.parametrize("lengths", [[1, 6, 0], pytest.param([30, 1, 7], marks=pytest.mark.extra)])
 def test_workers_that_have_finished_or_wait_for_a_checkpoint_hold_nobody_back(lengths, iterable, tmp_path):
     saver = ModelCheckpoint(tmp_path, every_n_train_steps=1)
     settings = {"devices": 3, "max_epochs": 2, "enable_checkpointing": True, "callbacks": [saver]}

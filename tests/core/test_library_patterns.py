@@ -19,7 +19,7 @@ from tests.support import assert_level, fit
 RANDOM = np.random.default_rng(0)  # torch's arithmetic at import would start threads, which don't survive a fork.
 POINTS, MATRIX = RANDOM.standard_normal((512, 8), np.float32), RANDOM.standard_normal((8, 2), np.float32)
 INPUTS, TARGETS = torch.from_numpy(POINTS), torch.from_numpy(np.tanh(np.einsum("ij,jk", POINTS, MATRIX) / 3))
-EPOCHS, BATCH = 10, 16
+EPOCHS, BATCH = 6, 32
 PATTERNS = []
 
 
@@ -47,7 +47,7 @@ class Pattern(L.LightningModule):
         return nn.functional.mse_loss(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.01)
+        optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.02)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, int(self.trainer.estimated_stepping_batches))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 

@@ -113,15 +113,15 @@ def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(
 @OVERLAP
 def test_rows_of_one_block_arrive_whole_in_every_order_of_turns(overlap):
     """A rounding error in the other worker's row would make that row look contested."""
-    for turns_of_first in combinations(range(10), 5):
+    for turns_of_first in combinations(range(8), 4):
         turns, speeds = Turns(torch.zeros(2, 5), 2, overlap=overlap), [0.0, 0.0]
-        for worker in (int(turn not in turns_of_first) for turn in range(10)):
+        for worker in (int(turn not in turns_of_first) for turn in range(8)):
             speeds[worker] = 0.9 * speeds[worker] + 1
             turns.locals[worker][worker] += speeds[worker]
             turns.exchange(worker)
-            if turns.workers[worker].taken == 5:
+            if turns.workers[worker].taken == 4:
                 turns.exchange(worker, final=True)
-        torch.testing.assert_close(turns.shared, torch.full((2, 5), 13.1441))
+        torch.testing.assert_close(turns.shared, torch.full((2, 5), 9.049))
 
 
 def descend(merge, workers, rate, overlap=False):

@@ -163,6 +163,7 @@ def test_a_fault_on_one_node_ends_the_other_and_is_named(fault, message, monkeyp
     assert len(list(tmp_path.glob("rescue*"))) == 1
 
 
+@pytest.mark.extra  # The other tests start the same nodes as SLURM does.
 def test_two_torchrun_agents_end_level_with_a_checkpoint_that_resumes_on_one_node(tmp_path):
     script = f"""
 from lightning.pytorch.callbacks import ModelCheckpoint

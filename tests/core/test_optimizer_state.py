@@ -296,6 +296,7 @@ def test_the_default_shares_only_aliased_sparse_tables():
     in_team(work)
 
 
+@pytest.mark.extra  # `test_aliases.py` compiles a step too.
 def test_a_compiled_step_is_shared_too():
     def work(team):
         worker = Worker("Adam", team)

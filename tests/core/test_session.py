@@ -168,7 +168,7 @@ def test_gloos_threads_free_no_tensor_of_ours():
     def run(rank):
         threads = set()
         with Session(Options(), CPU) as session:
-            for _ in range(300):
+            for _ in range(600):
                 memory = array("f", [1])
                 weakref.finalize(memory, lambda: threads.add(threading.current_thread().name))
                 session._team.add_up(torch.frombuffer(memory, dtype=torch.float32))

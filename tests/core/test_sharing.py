@@ -89,9 +89,9 @@ def test_a_steady_update_that_all_workers_make_adds_up():
             return -1e-3 * self.dense.sum()
 
     module = Decaying(1)
-    module.dense = nn.Parameter(torch.zeros(1, 8))
-    (first, *_) = fit(module, indices(8000), strategy=hogwild(local_copy=True), devices=4)
-    assert 0.9 * 8 < first.weights["dense"].min() <= first.weights["dense"].max() < 1.1 * 8
+    module.dense = nn.Parameter(torch.ones(1, 8))
+    (first, *_) = fit(module, indices(2000), strategy=hogwild(local_copy=True), devices=4)
+    assert 1 + 0.9 * 2 < first.weights["dense"].min() <= first.weights["dense"].max() < 1 + 1.1 * 2
 
 
 @pytest.mark.parametrize("move", [lambda m: m.double().float(), lambda m: setattr(m.weight, "data", m.weight.data + 0)])

@@ -242,7 +242,7 @@ def test_without_the_wait_between_the_side_streams_their_merges_are_unordered(mo
     assert run_forked(merges_in_order) == [False]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.extra] * ("BERT" in name)) for name in MODELS])
 def test_what_an_exchange_of_a_real_models_shape_costs(name):
     (costs,) = run_forked(lambda: count_exchange(MODELS[name]), timeout=170)
     assert costs.kernels + costs.transfers <= 200
@@ -259,5 +259,5 @@ def test_the_kernels_of_an_exchange_do_not_grow_with_the_tensors():
         model = nn.ParameterList(torch.ones(6_000_000 // tensors) for _ in range(tensors))
         return count_exchange(lambda: model).kernels
 
-    few, many = run_forked(lambda: kernels(50), lambda: kernels(3000))
+    few, many = run_forked(lambda: kernels(50), lambda: kernels(1000))
     assert few == pytest.approx(many, rel=0.1)

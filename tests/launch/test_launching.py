@@ -24,6 +24,7 @@ def test_the_default_launcher_fits_tests_the_best_checkpoint_and_fits_again(tmp_
     assert [report["seen"] for report in reports] == [FIT_TEST_FIT] * 2
 
 
+@pytest.mark.extra  # `core/test_gpu_hosts.py` spawns too.
 def test_spawned_workers_hand_the_weights_back(tmp_path):
     [report] = python(USER_SCRIPT, "lightning.pytorch", "hogwild_spawn", "fit", folder=tmp_path)
     assert report["seen"] == [[2] * 8]
@@ -38,7 +39,13 @@ def test_torchruns_workers_fit_test_and_fit_again(tmp_path):
     assert [report["seen"] for report in reports] == [FIT_TEST_FIT] * 2
 
 
-@pytest.mark.parametrize("first", [pytest.param("pytorch_lightning", marks=pytest.mark.oldest), "lightning_hogwild"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param("pytorch_lightning", marks=pytest.mark.oldest),
+        pytest.param("lightning_hogwild", marks=pytest.mark.extra),
+    ],
+)
 def test_the_pytorch_lightning_namespace_trains_whichever_is_imported_first(first, tmp_path):
     code = f"import {first}, runpy; runpy.run_path({str(USER_SCRIPT)!r}, run_name='__main__')"
     [report] = python("-c", code, "pytorch_lightning", "hogwild_fork", "fit", "test", folder=tmp_path)

@@ -15,7 +15,9 @@ from typing_extensions import override
 T = TypeVar("T")
 
 _SLOT, _HEADER = 2048, 8  # Bytes.
-_finished: WeakKeyDictionary[Any, deque[object]] = WeakKeyDictionary()  # Each group's last collectives.
+_SMALL = 1 << 16  # Bytes.
+_finished: WeakKeyDictionary[Any, list[deque[object]]] = WeakKeyDictionary()
+"""Each group's last large and small collectives. Many small ones can pass while a thread of gloo's gets no core."""
 
 
 def run_collective(function: Callable[..., Any], *arguments: Any, group: Any) -> None:
@@ -26,7 +28,8 @@ def run_collective(function: Callable[..., Any], *arguments: Any, group: Any) ->
     """
     work = function(*arguments, group=group, async_op=True)
     work.wait()
-    _finished.setdefault(group or dist.group.WORLD, deque(maxlen=3)).append(work)
+    large, small = _finished.setdefault(group or dist.group.WORLD, [deque(maxlen=3), deque(maxlen=256)])
+    (small if getattr(arguments[0], "nbytes", _SMALL) < _SMALL else large).append(work)
 
 
 def gather_objects(item: T, group: Any = None) -> list[T]:

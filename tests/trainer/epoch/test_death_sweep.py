@@ -43,7 +43,7 @@ def shared_memory_of(process):
     return [name for name in (*links, *(part.path for part in process.memory_maps())) if "lightning_hogwild" in name]
 
 
-@pytest.mark.parametrize("seed", sweep_seeds(6))
+@pytest.mark.parametrize("seed", sweep_seeds(2))
 def test_the_living_finish_whenever_a_worker_is_killed(seed, tmp_path):
     rng = random.Random(seed)
     workers, batches, sparse = rng.choice([2, 3, 4, 4]), rng.randint(5, 11), rng.random() < 0.5

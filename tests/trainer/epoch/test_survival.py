@@ -1,7 +1,10 @@
 """With `min_workers`, the others go on when a worker dies."""
 
+import json
 import os
+import runpy
 import signal
+import sys
 import time
 from datetime import timedelta
 
@@ -20,7 +23,7 @@ from lightning_hogwild import HogwildStrategy, WorkerMonitor, recalibrate_batchn
 from lightning_hogwild.core.memory.locks import Locks
 from tests.breaking import Fault, broken_fit, saving
 from tests.dying import Logging, Mortal, assert_lost_at_most, noted
-from tests.processes import run_forked
+from tests.processes import FORK, free_port, run_forked
 from tests.scripts import ROOT, python
 from tests.support import NotingWarnings, Stream, assert_level, fit, hogwild, indices, trainer
 
@@ -317,9 +320,26 @@ def test_the_monitor_shows_the_death(tmp_path, capfd):
     assert [alive for alive in rows["workers/2/alive"] if not np.isnan(alive)] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("method", ["popen", pytest.param("spawn", marks=pytest.mark.extra)])
-def test_a_script_goes_on_after_the_death_and_exits_with_0(method, tmp_path):
-    reports = python(ROOT / "tests/scripts/surviving_job.py", method, folder=tmp_path)
+@pytest.mark.parametrize("how", ["forked", *(pytest.param(how, marks=pytest.mark.extra) for how in ("popen", "spawn"))])
+def test_a_script_goes_on_after_the_death_and_exits_with_0(how, tmp_path):
+    """The forked workers each run the whole script, as the default launcher's do."""
+
+    def work(rank):
+        os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port))
+        os.chdir(tmp_path)
+        sys.argv = [script, method]
+        runpy.run_path(script, run_name="__main__")
+
+    def doomed():
+        (child := FORK.Process(target=work, args=(1,))).start()
+        child.join()
+
+    script, method, port = str(ROOT / "tests/scripts/surviving_job.py"), how.replace("forked", "popen"), free_port()
+    if how == "forked":
+        run_forked(lambda: work(0), doomed, lambda: work(2))
+    else:
+        python(script, method, folder=tmp_path)
+    reports = [json.loads(path.read_text()) for path in tmp_path.glob("rank-*.json")]
     assert len(reports) == (2 if method == "popen" else 1)
     assert {(report["trained"], report["score"]) for report in reports} == {(35, 5.5)}
     if method == "popen":

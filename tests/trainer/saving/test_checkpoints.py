@@ -230,6 +230,7 @@ def test_a_write_that_fails_leaves_the_earlier_checkpoint_whole(how, monkeypatch
     assert sorted(path.suffix for path in folder.iterdir()) == [".ckpt", *[".part"] * (how == "kill")]
 
 
+@pytest.mark.extra  # The resume sweep restarts jobs, and `launch/` has torchrun.
 def test_torchrun_restarts_a_job_that_then_loses_nothing(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--rdzv-backend=c10d"]
     endpoint = [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
