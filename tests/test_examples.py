@@ -81,6 +81,7 @@ def test_torchrun_starts_the_workers(example, result):
 def test_the_examples_for_torchrun_learn_with_its_variables(example, capfd):
     def run():
         os.environ.update(RANK=os.environ["LOCAL_RANK"], WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0")
+        os.environ["TORCHELASTIC_RUN_ID"] = "test"
         example.main(["--epochs", "3"])
         sys.stdout.flush()
 

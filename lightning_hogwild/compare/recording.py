@@ -1,4 +1,4 @@
-"""A worker's callbacks: one that times and scores the run, and one that makes all workers stale."""
+"""A worker's callbacks: they time and score the run, make all workers stale, and keep DDP from hanging."""
 
 import math
 import multiprocessing
@@ -113,6 +113,28 @@ class InRotation(Callback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._turns[(trainer.global_rank + 1) % len(self._turns)].release()
+
+
+class EqualShards(Callback):
+    """DDP would hang if one rank's data ended before another's. Build it before the workers are forked."""
+
+    def __init__(self, workers: int) -> None:
+        self._batches, self._epochs = (multiprocessing.RawArray("q", workers) for _ in range(2))
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._batches[trainer.global_rank] += 1
+
+    def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
+        """It waits in no collective, since another rank's all-reduce would be taken for the answer."""
+        rank = trainer.global_rank
+        self._epochs[rank] += 1
+        while True:
+            batches, epochs = self._batches[:], self._epochs[:]
+            if min(epochs) >= epochs[rank]:
+                return
+            if max(batches) > batches[rank]:
+                raise UsageError("DDP needs equally many batches on all ranks, and one rank's data has ended early.")
+            time.sleep(0.001)
 
 
 def _now(module: Any) -> float:

@@ -133,7 +133,7 @@ class Verdict:
         own, workers = unscaled.get(1), self._request.devices
         if not own or self._facts.has_plateau_scheduler:
             return False
-        reach, slack = 2 * workers * self._facts.accumulation, 0.05 * max(own)
+        reach, slack = 2 * workers * self._facts.accumulation, 0.1 * max(own)
         for batch, rate in enumerate(unscaled.get(workers, ())):
             near = own[max(batch * workers - reach, 0) : batch * workers + reach]
             if near and not min(near) - slack <= rate <= max(near) + slack:

@@ -11,7 +11,7 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -23,6 +23,7 @@ import torch.distributed as dist
 from lightning_hogwild.core import return_free_memory, tuned_allocators, usable_cores
 
 _REPORT, _PROGRESS, _ERROR = range(3)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DIED = "A worker died without a message: it crashed, or was killed for lack of memory."
 
 
@@ -69,15 +70,15 @@ class Workers:
         return_free_memory()
         gc.freeze()  # A worker's first full collection would otherwise copy every page of the inherited heap.
         try:
-            for rank in range(count):
-                ours, theirs = context.Pipe()
-                self._connections.append(ours)
-                inherited = self._connections if start_method == "fork" else ()
-                process = context.Process(target=_work, args=(function, Link(rank, theirs), count, port, inherited))
-                process.start()
-                self._processes.append(process)
-                theirs.close()
-            self.answer()  # They wait for this, so that one which Ctrl-C keeps off the list never begins.
+            with _signals_put_off():
+                for rank in range(count):
+                    ours, theirs = context.Pipe()
+                    self._connections.append(ours)
+                    inherited = self._connections if start_method == "fork" else ()
+                    process = context.Process(target=_work, args=(function, Link(rank, theirs), count, port, inherited))
+                    process.start()
+                    self._processes.append(process)
+                    theirs.close()
         except BaseException:
             self.__exit__()
             raise
@@ -146,6 +147,20 @@ class Workers:
         return error(cause, "\n".join(details for _, details in errors))
 
 
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """During a fork, Ctrl-C could keep a worker off the list, or be lost in a handler whose errors Python ignores."""
+    received: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
+
+
 def _is_echo(cause: str) -> bool:
     return cause.startswith("WorkerError") or "gloo/transport" in cause
 
@@ -166,14 +181,14 @@ def _free_port() -> int:
 
 def _work(function: Callable[[Link], Any], link: Link, count: int, port: int, inherited: Sequence[Any]) -> None:
     os.setpgid(0, 0)  # Ctrl-C then reaches only the watching process, which ends the workers.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     for connection in inherited:  # Or this worker would never notice that the watching process has gone.
         connection.close()
     torch.set_num_threads(threads := threads_for(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS=str(threads))
     os.environ.update(WORLD_SIZE=str(count), RANK=str(link.rank), LOCAL_RANK=str(link.rank), NODE_RANK="0")
     try:
-        link.connection.recv()
         # The strategy sets the allocators for itself, and they would help any contender.
         with tuned_allocators(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             result = function(link)

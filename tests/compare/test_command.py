@@ -6,7 +6,6 @@ import io
 import os
 import re
 import signal
-import sys
 import threading
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -81,12 +80,9 @@ def test_simulate_prints_no_speeds_and_a_schedule_that_is_fixed_in_steps_gets_a_
     assert (tmp_path / "hogwild-compare/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_simulate_does_not_hang_on_streams_of_different_lengths(tmp_path):
-    def interrupt():
-        wait_for(lambda: "Run 3" in sys.stderr.getvalue() if hasattr(sys.stderr, "getvalue") else False, 60)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    _, text, _ = compare(tmp_path, "uneven_streams", "--simulate", meanwhile=interrupt)
+def test_nothing_hangs_on_streams_of_different_lengths(tmp_path):
+    _, text, _ = compare(tmp_path, "uneven_streams", "--simulate")
+    assert "equally many batches" in rows_of(text)["DDP, rate x 1"][0]
     assert 0 < float(rows_of(text)["Hogwild"][0]) < 1
     assert "own share of an iterable dataset" in " ".join(text.split())
 

@@ -397,7 +397,7 @@ class Reads(TorchDispatchMode):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("clamps", [False, True])
+@pytest.mark.parametrize("clamps", [pytest.param(False, marks=pytest.mark.extra), True])
 def test_telling_edits_from_steps_reads_nothing_from_the_device(clamps):
     def work(rank):
         Streams("early", "early")

@@ -48,7 +48,13 @@ def fit_shards(module, *, max_lead=None, **settings):
 @pytest.mark.oldest
 @pytest.mark.parametrize(
     ("max_lead", "iterable", "accumulation", "batches"),
-    [(None, False, 1, 16), (None, True, 1, 4), (3, False, 1, 3), (3, True, 2, 6), (math.inf, False, 1, 200)],
+    [
+        (None, False, 1, 16),
+        (None, True, 1, 4),
+        pytest.param(3, False, 1, 3, marks=pytest.mark.extra),
+        (3, True, 2, 6),
+        (math.inf, False, 1, 200),
+    ],
 )
 def test_a_worker_gets_exactly_as_far_ahead_as_it_may(max_lead, iterable, accumulation, batches):
     class Stalling(Sharded):

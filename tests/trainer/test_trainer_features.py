@@ -163,9 +163,9 @@ def test_minus_one_on_one_worker_ends_only_that_workers_epoch():
     "settings",
     [
         pytest.param({"fast_dev_run": True}, marks=pytest.mark.oldest),
-        {"fast_dev_run": 3},
+        pytest.param({"fast_dev_run": 3}, marks=pytest.mark.extra),
         pytest.param({"overfit_batches": 2}, marks=pytest.mark.oldest),
-        {"overfit_batches": 0.5},
+        pytest.param({"overfit_batches": 0.5}, marks=pytest.mark.extra),
         {"limit_train_batches": 0.5, "limit_val_batches": 1},
         {"limit_train_batches": 0},
         {"limit_val_batches": 0},

@@ -183,7 +183,10 @@ def test_a_run_resumes_under_another_worker_count_or_strategy(before, after, tmp
 
 
 @pytest.mark.parametrize("balance", [False, True])
-@pytest.mark.parametrize(("step", "workers"), [(3, 2), (4, 2), (8, 2), (6, 4)])
+@pytest.mark.parametrize(
+    ("step", "workers"),
+    [pytest.param(3, 2, marks=pytest.mark.extra), pytest.param(4, 2, marks=pytest.mark.extra), (8, 2), (6, 4)],
+)
 def test_a_checkpoint_from_inside_an_epoch_resumes_to_ddps_count(step, workers, balance, tmp_path):
     saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1, filename="{step}")
     settings = {"val_check_interval": 4, "max_epochs": 2}
