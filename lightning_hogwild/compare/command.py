@@ -15,7 +15,7 @@ import torch
 from lightning_hogwild.compare import output, training
 from lightning_hogwild.compare.job import UsageError, split_target
 from lightning_hogwild.compare.plan import Contender, Facts, Plan, Request, first_contenders
-from lightning_hogwild.compare.recording import EqualShards, InRotation
+from lightning_hogwild.compare.recording import EqualShards, InRotation, OwnRandomStreams
 from lightning_hogwild.compare.results import Result
 from lightning_hogwild.compare.verdict import Verdict
 from lightning_hogwild.compare.workers import RunError, Workers
@@ -63,6 +63,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[Request, Path]:
     devices = max(cards * on_gpu, 2) if args.devices is None else args.devices
     if not 2 <= devices <= _MOST_DEVICES:
         raise UsageError(f"`--devices` must be from 2 to {_MOST_DEVICES}. One device is always compared too.")
+    if args.batches < 1:
+        raise UsageError("`--batches` must be positive. Pass as many as your training has, or a share of that.")
     if not 0 <= args.seed < 2**32:
         raise UsageError(f"`--seed` must be from 0 to {2**32 - 1}.")
     modes = [mode for mode, word in (("min", "loss"), ("max", "acc")) if word in args.monitor.lower()]
@@ -125,7 +127,7 @@ class _Comparison:
 
     def _train(self, contender: Contender) -> Result:
         request = self._request
-        extras: list[object] = [EqualShards(contender.workers)] if contender.kind == "DDP" else []
+        extras: list[object] = [EqualShards(contender.workers), OwnRandomStreams()] if contender.kind == "DDP" else []
         if request.simulate and contender.kind == "Hogwild":
             extras.append(InRotation(contender.workers))
         train = partial(training.train, request, self._facts, self._plan, contender, self._scratch, extras)
@@ -136,6 +138,11 @@ class _Comparison:
             self._errors.append(f"{contender.name}\n{error}")
             lacks_memory = "out of memory" in error.cause.lower() or "MemoryError" in error.cause
             return Result(contender, failure=f"{'out of memory' if lacks_memory else 'failed'}: {error.cause}")
+        trained = result.records[0].batches
+        if contender.workers == 1 and trained < self._plan.batches and self._facts.epoch_batches == math.inf:
+            self._facts = replace(self._facts, epoch_batches=trained)  # A stream has ended.
+            self._plan = Plan.of(request, self._facts)
+            return self._train(contender)
         if len(result.curve) < 2:
             return Result(contender, failure="failed: its data or its training ended before the first evaluation")
         return result

@@ -97,7 +97,8 @@ def _refuse_to_fit(*_: Any, **__: Any) -> NoReturn:
 def _job_of(returned: Any, name: str) -> Job:
     parts = list(returned) if isinstance(returned, tuple | list) else [returned]
     got = f"`{name}` returned {', '.join(type(part).__name__ for part in parts) or 'nothing'}."
-    pytorch = next((one for one in _NAMESPACES if parts and isinstance(parts[0], one.LightningModule)), None)
+    inner = getattr(parts[0], "_orig_mod", parts[0]) if parts else None  # It may be compiled.
+    pytorch = next((one for one in _NAMESPACES if isinstance(inner, one.LightningModule)), None)
     if pytorch is None:
         raise UsageError(f"{got} The first must be a LightningModule. {_RETURN}")
     module, *rest = parts

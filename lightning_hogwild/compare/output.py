@@ -65,7 +65,7 @@ def report(request: Request, results: Sequence[Result], verdict: Verdict) -> str
 
 def advice(verdict: Verdict) -> str:
     reason, *code = verdict.recommendation()
-    return "\n\n    ".join([textwrap.fill(reason, _WIDTH), *code])
+    return "\n".join([textwrap.fill(reason, _WIDTH), *([""] if code else []), *(f"    {line}" for line in code)])
 
 
 def write_curves(folder: Path, request: Request, results: Sequence[Result], verdict: Verdict) -> list[Path]:

@@ -26,12 +26,13 @@ class Request:
 class Facts:
     """What two batches on one device have shown."""
 
-    epoch_batches: float
+    epoch_batches: float  # Those that the loader has. Infinite if unknown.
     batch_size: int
     accumulation: int
     is_sparse: bool
     has_plateau_scheduler: bool
     obstacle_to_balance: str | None
+    namespace: str = "lightning.pytorch"
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
-"""A worker's callbacks: they time and score the run, make all workers stale, and keep DDP from hanging."""
+"""A worker's callbacks: one times and scores the run, and the others make it fair or keep it from hanging."""
 
-import math
 import multiprocessing
 import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch
@@ -14,21 +15,25 @@ import pytorch_lightning
 import torch
 
 from lightning_hogwild.compare.job import UsageError
+from lightning_hogwild.core import WorkerRNG
+from lightning_hogwild.launch.patching import followed, preceded
 from lightning_hogwild.monitor.batches import count_samples
 from lightning_hogwild.monitor.situation import hogwild_team
+from lightning_hogwild.trainer.data.loaders import vary_worker_seeds
 
 
 class Reading(NamedTuple):
-    """At one evaluation. The first is before training, and NaN if the sanity check doesn't give it."""
+    """At one evaluation. The first is before training, from the sanity check."""
 
-    seconds: float  # Since the last one, on the clock.
+    seconds_since_last: float  # On the clock.
     samples: int  # So far.
-    value: float
+    value: float | None  # None on a rank that doesn't log it.
 
 
 @dataclass
 class Record:
-    readings: list[Reading] = field(default_factory=lambda: [Reading(0.0, 0, math.nan)])
+    readings: list[Reading] = field(default_factory=lambda: [Reading(0.0, 0, None)])
+    batches: int = 0
     timed_samples: int = 0
     waiting: float = 0.0  # The seconds in which a Hogwild worker waited for the others.
     rates: list[float] = field(default_factory=list)  # The first parameter group's, in each batch.
@@ -47,43 +52,51 @@ class Recorder(Callback):
     def __init__(self, monitor: str, warm_up: int, on_batch: Callable[[int], None]) -> None:
         self.record = Record()
         self._monitor, self._warm_up, self._on_batch = monitor, warm_up, on_batch
-        self._batches = self._samples = 0
+        self._samples, self._undo = 0, ExitStack()
         self._seconds, self._started = 0.0, time.monotonic()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        # Between these two lie all of an evaluation's hooks, and the start of its loader.
+        self._undo.enter_context(preceded(module, "on_validation_model_zero_grad", partial(self._stop, module)))
+        self._undo.enter_context(
+            followed(trainer.strategy, "on_validation_end", partial(self._restart, trainer, module))
+        )
         self._started = _now(module)
         some = [p.detach().flatten()[:64] for p in module.parameters() if p.requires_grad and p.is_contiguous()]
         self.record.weights = sum(float(values.cpu().double().sum()) for values in some)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if self._batches == self._warm_up:
+        if self.record.batches == self._warm_up:
             self._started = _now(module)
-        samples, self._batches = count_samples(batch), self._batches + 1
+        samples, self.record.batches = count_samples(batch), self.record.batches + 1
         self._samples += samples
-        self.record.timed_samples += samples * (self._batches > self._warm_up)
+        self.record.timed_samples += samples * (self.record.batches > self._warm_up)
         if trainer.optimizers and isinstance(rate := trainer.optimizers[0].param_groups[0].get("lr"), int | float):
             self.record.rates.append(float(rate))
         self._on_batch(trainer.fit_loop.total_batch_idx + 1)
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._seconds = _now(module) - self._started if self._batches > self._warm_up else 0.0
-
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         value = trainer.callback_metrics.get(self._monitor)
         if trainer.sanity_checking:
-            self.record.readings = [Reading(0.0, 0, math.nan if value is None else float(value))]
+            self.record.readings = [Reading(0.0, 0, None if value is None else float(value))]
             return
-        if value is None:
+        if value is None and trainer.is_global_zero:
             logged = ", ".join(map(repr, trainer.callback_metrics)) or "nothing"
             raise UsageError(
                 f"Validation doesn't log {self._monitor!r}. It logs {logged}. Pass one of those as `--monitor`, or "
                 f"call `self.log({self._monitor!r}, ...)` in `validation_step`."
             )
-        self.record.readings.append(Reading(self._seconds, self._samples, float(value)))
+        self.record.readings.append(Reading(self._seconds, self._samples, None if value is None else float(value)))
+
+    def _stop(self, module: Any) -> None:
+        self._seconds = _now(module) - self._started if self.record.batches > self._warm_up else 0.0
+
+    def _restart(self, trainer: Any, module: Any) -> None:
         trainer.strategy.barrier()  # One that is done early would otherwise wait for the others on the clock.
         self._started = _now(module)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._undo.close()
         team, host = hogwild_team(trainer), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self.record.waiting = team.stats.waiting if team else 0.0
         self.record.peak_memory = host if sys.platform == "darwin" else 1024 * host
@@ -113,6 +126,27 @@ class InRotation(Callback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._turns[(trainer.global_rank + 1) % len(self._turns)].release()
+
+
+class OwnRandomStreams(Callback):
+    """Gives DDP's ranks different noise, as Hogwild's workers have. With one seed for all they would draw the same."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        def process_dataloader(loader: object) -> object:
+            vary_worker_seeds(loader, self._rng.worker_init_fn)
+            return loader
+
+        self._rng = WorkerRNG(trainer.global_rank, trainer.strategy.root_device)
+        trainer.strategy.process_dataloader = process_dataloader
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._rng.use_own()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._rng.use_common()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._rng.use_common()
 
 
 class EqualShards(Callback):

@@ -28,9 +28,9 @@ class Result:
     def curve(self) -> list[Point]:
         """A value is the mean of the workers', which differ unless the module logs with ``sync_dist=True``."""
         evaluations = list(zip(*(record.readings for record in self.records), strict=True))
-        times = accumulate(max(reading.seconds for reading in readings) for readings in evaluations)
+        times = accumulate(max(reading.seconds_since_last for reading in readings) for readings in evaluations)
         return [
-            Point(seconds, sum(one.samples for one in readings), sum(one.value for one in readings) / len(readings))
+            Point(seconds, sum(one.samples for one in readings), _mean([one.value for one in readings]))
             for seconds, readings in zip(times, evaluations, strict=True)
         ]
 
@@ -45,8 +45,15 @@ class Result:
 
     @property
     def has_unequal_workers(self) -> bool:
-        busy = [sum(reading.seconds for reading in record.readings) - record.waiting for record in self.records]
+        busy = [
+            sum(reading.seconds_since_last for reading in record.readings) - record.waiting for record in self.records
+        ]
         return max(busy) > _UNEQUAL * min(busy)
+
+
+def _mean(values: list[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else math.nan
 
 
 def time_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None:

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import logging
 import math
+import tempfile
 import time
 import warnings
 from numbers import Integral
@@ -25,14 +26,15 @@ _LEFT_OUT = {
     *("EarlyStopping", "Timer", "LearningRateScaler", "LearningRateFinder", "BatchSizeFinder"),
 }
 """Callbacks that write or print, and those that would change a run's length or rate."""
-_NOT_THE_USERS = """strategy num_nodes max_steps min_steps min_epochs max_time check_val_every_n_epoch overfit_batches
-    fast_dev_run profiler barebones"""
+
+_IGNORED_ARGUMENTS = """strategy num_nodes max_steps min_steps min_epochs max_time check_val_every_n_epoch
+    overfit_batches fast_dev_run profiler barebones"""
 
 
 def probe(request: Request, folder: Path, link: Link) -> Facts:
     """It raises for the mistakes that can be found within seconds."""
     _catch_warnings([])
-    job, look = build_job(request.target, request.seed), _Look()
+    job, look = build_job(request.target, request.seed), _FirstBatches()
     if request.accelerator == "gpu" and (cards := torch.cuda.device_count()) < (
         1 if request.simulate else request.devices
     ):
@@ -45,6 +47,8 @@ def probe(request: Request, folder: Path, link: Link) -> Facts:
     recorder = Recorder(request.monitor, 0, lambda _: None)
     limits = {"limit_train_batches": 2, "limit_val_batches": 2, "val_check_interval": 1.0}
     limits |= {"max_epochs": request.batches, "max_steps": request.batches}  # A schedule may divide by a share of that.
+    if job.arguments.get("num_sanity_val_steps") == 0:  # Perhaps because its validation needs all batches.
+        limits["limit_val_batches"] = job.arguments.get("limit_val_batches") or 1.0
     strategy = _strategy(job, request, Contender("One device", 1), {})
     trainer = _fit(job, request, folder, strategy, [recorder, look], limits)
     if not (len(recorder.record.readings) > 1 and look.batch_size):
@@ -56,7 +60,15 @@ def probe(request: Request, folder: Path, link: Link) -> Facts:
     is_sparse = any(getattr(layer, "sparse", False) is True for layer in job.module.modules())
     has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
     obstacle = obstacle_to_balance(loader, job.module)
-    return Facts(batches, look.batch_size, int(trainer.accumulate_grad_batches), is_sparse, has_plateau, obstacle)
+    return Facts(
+        batches,
+        look.batch_size,
+        int(trainer.accumulate_grad_batches),
+        is_sparse,
+        has_plateau,
+        obstacle,
+        job.pytorch.__name__,
+    )
 
 
 def train(
@@ -81,7 +93,7 @@ def train(
         "limit_train_batches": plan.epoch_batches // workers,
         "val_check_interval": plan.batches_between_evaluations // workers,
     }
-    if isinstance(evaluated := job.arguments.get("limit_val_batches"), Integral):  # It counts one worker's.
+    if isinstance(evaluated := job.arguments.get("limit_val_batches"), Integral):  # Each worker runs so many.
         limits["limit_val_batches"] = int(evaluated) * request.devices // workers or None
     if job.module.automatic_optimization:  # For schedules that read it. Otherwise a batch may have several steps.
         limits["max_steps"] = plan.batches // workers // facts.accumulation
@@ -90,7 +102,9 @@ def train(
     return recorder.record
 
 
-class _Look(Callback):
+class _FirstBatches(Callback):
+    """Notes the batch size, and stops after two batches."""
+
     batch_size = 0
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
@@ -119,9 +133,9 @@ def _strategy(job: Job, request: Request, contender: Contender, arguments: dict[
     arguments = {**arguments, "parallel_devices": devices}
     if contender.kind == "Hogwild":
         return _ours(job).HogwildStrategy(**arguments, start_method="popen", overlap=request.simulate or None)
-    if request.simulate or contender.workers == 1:  # NCCL can't serve several ranks on one card.
+    if request.simulate:  # NCCL can't serve several ranks on one card.
         arguments["process_group_backend"] = "gloo"
-    if arguments.get("process_group_backend") == "gloo":  # Lightning would bind the group to the card.
+    if arguments.get("process_group_backend") == "gloo":  # Lightning would give it a `device_id`, which is for NCCL.
         torch.distributed.init_process_group("gloo")
     if contender.kind == "DDP":
         return job.pytorch.strategies.DDPStrategy(**arguments)
@@ -131,13 +145,16 @@ def _strategy(job: Job, request: Request, contender: Contender, arguments: dict[
 
 def _fit(job: Job, request: Request, folder: Path, strategy: Any, callbacks: list[Any], limits: dict[str, Any]) -> Any:
     """Nothing that Lightning writes goes anywhere but to ``folder``."""
+    tempfile.tempdir = str(folder)  # A worker that is killed leaves its loaders' folders behind.
     pytorch, module, own = job.pytorch, job.module, job.arguments
-    logger = type("Logger", (pytorch.loggers.logger.DummyLogger,), {"save_dir": str(folder)})()
+    logger = type(
+        "Logger", (pytorch.loggers.logger.DummyLogger,), dict.fromkeys(("save_dir", "log_dir"), str(folder))
+    )()
     plugins = [plugin for plugin in _listed(own.get("plugins")) if not _is_one_of(plugin, {"ClusterEnvironment"})]
     environments = importlib.import_module(f"{pytorch.__name__}.plugins.environments")
     configure_callbacks = module.configure_callbacks
     module.configure_callbacks = lambda: _kept(configure_callbacks())
-    arguments = {key: value for key, value in own.items() if key not in _NOT_THE_USERS.split()} | limits
+    arguments = {key: value for key, value in own.items() if key not in _IGNORED_ARGUMENTS.split()} | limits
     arguments |= {
         "strategy": strategy,
         "accelerator": "cuda" if request.accelerator == "gpu" else "cpu",

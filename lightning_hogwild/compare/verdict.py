@@ -20,7 +20,9 @@ class Verdict:
         self._finished = [result for result in results if result.failure is None]
         scores = [self._sign * point.value for result in self._finished for point in result.curve]
         self._worst = min(filter(math.isfinite, scores), default=-math.inf)
-        self._learned = [result for result in self._finished if self._best(result) > self._scores(result)[0]]
+        learned = [result for result in self._finished if self._best(result) > self._scores(result)[0]]
+        self._learned = [result for result in learned if not self._has_fallen_back(result)] or learned
+        self._unstable = [result for result in learned if result not in self._learned]
         # A kind's poorer settings, such as a rate that diverges, must not pull the target down.
         bests = [max(map(self._best, results)) for results in self._by_kind()]
         self.target = self._sign * min(bests) if bests else None
@@ -31,16 +33,18 @@ class Verdict:
         return None if self.target is None else time_to(self._sign * self.target, curve)
 
     def recommendation(self) -> list[str]:
-        """A sentence, and the line of code if there is one."""
+        """A sentence, and then the lines of code."""
         if not self._finished:
             return ["No run finished, so there is no recommendation."]
         if not self._learned:
             return ["No run improved on the untrained model. Check `--mode`, or pass more `--batches`."]
         choice, reason = self._by_quality() if self._request.simulate else self._by_time()
-        return [reason, self._code(choice.contender)]
+        return [reason, *self._imports(choice.contender), self._code(choice.contender)]
 
     def notes(self) -> list[str]:
         finished, notes = self._finished, []
+        if names := "; ".join(result.contender.name for result in self._unstable):
+            notes.append(f"These lost most of what they had learned, and so can't win: {names}.")
         if self._has_fixed_schedule():
             notes.append(
                 "The learning rate's schedule is fixed in steps, and one device takes more steps than several. So the "
@@ -65,6 +69,13 @@ class Verdict:
     def _best(self, result: Result) -> float:
         return max(self._scores(result))
 
+    def _last(self, result: Result) -> float:
+        return self._scores(result)[-1]
+
+    def _has_fallen_back(self, result: Result) -> bool:
+        """Whether it has lost half of what it had gained, or more."""
+        return self._last(result) <= (self._scores(result)[0] + self._best(result)) / 2
+
     def _by_kind(self) -> list[list[Result]]:
         kinds = ([result for result in self._learned if result.contender.kind == kind] for kind in _SIMPLEST_FIRST)
         return [results for results in kinds if results]
@@ -83,15 +94,15 @@ class Verdict:
             names = " and ".join(_called(result) for result in close)
             return close[0], f"Too close to call between {names}. Use {_called(close[0])}, which is simpler."
         ratios = ", and ".join(f"{seconds(one) / seconds(first):.2f} times as fast as {_called(one)}" for one in others)
-        reason = f"Use {_called(first)}. It gets there {ratios}."
-        best = max((result for result in self._learned if result.contender.workers > 1), key=self._best, default=first)
+        reason = f"Use {_called(first)}. It is {ratios}, to {self.target:.4g}."
+        best = max((result for result in self._learned if result.contender.workers > 1), key=self._last, default=first)
         if best.contender.kind != first.contender.kind and not self._is_close(first, best):
             reason += f" If samples count more than time, {_called(best)} gets further on as many."
         return first, reason
 
     def _by_quality(self) -> tuple[Result, str]:
         """One device is only the yardstick here."""
-        finalists = [max(results, key=self._best) for results in self._by_kind()]
+        finalists = [max(results, key=self._last) for results in self._by_kind()]
         several = [result for result in finalists if result.contender.workers > 1] or finalists
         if len(several) == 1:
             return several[0], f"Use {_called(several[0])}: the others have failed, or learned nothing."
@@ -101,7 +112,7 @@ class Verdict:
                 ddp,
                 "Too close to call on equal samples. Run this on the real devices to see which is faster, or use DDP.",
             )
-        best = max(several, key=self._best)
+        best = max(several, key=self._last)
         return (
             best,
             f"Use {_called(best)}: it gets further on equal samples. Only the real devices can show the speeds.",
@@ -110,7 +121,15 @@ class Verdict:
     def _is_close(self, result: Result, better: Result) -> bool:
         """Whether the first is at most a little behind."""
         start = self._scores(better)[0]
-        return self._best(better) - self._best(result) <= _CLOSE_IN_VALUE * (self._best(better) - start)
+        return self._last(better) - self._last(result) <= _CLOSE_IN_VALUE * (self._last(better) - start)
+
+    def _imports(self, contender: Contender) -> list[str]:
+        namespace = self._facts.namespace
+        ours = "lightning_hogwild" + ".pytorch_lightning" * (namespace == "pytorch_lightning")
+        if contender.kind == "Hogwild":
+            return [f"from {ours} import HogwildStrategy" if contender.balance else "import lightning_hogwild"]
+        ddp, scaler = f"from {namespace}.strategies import DDPStrategy", f"from {ours} import LearningRateScaler"
+        return [ddp] * (contender.kind == "DDP") + [scaler] * bool(contender.rule)
 
     def _code(self, contender: Contender) -> str:
         def call(name: str, arguments: dict[str, object]) -> str:
@@ -119,7 +138,7 @@ class Verdict:
         on_gpu = self._request.accelerator == "gpu"
         parts = [] if self._request.simulate and not on_gpu else [f'accelerator="{self._request.accelerator}"']
         parts.append(f"devices={contender.workers}")
-        if arguments := contender.strategy_arguments(self._facts, on_gpu=on_gpu):
+        if arguments := contender.strategy_arguments(self._facts, on_gpu=on_gpu or self._request.simulate):
             parts.insert(0, f"strategy={call(f'{contender.kind}Strategy', arguments)}")
         elif contender.kind == "Hogwild":
             parts.insert(0, 'strategy="hogwild"')

@@ -11,6 +11,7 @@ from lightning_hogwild.core.workers.decision import Action, Decision, Report
 from lightning_hogwild.core.workers.gathering import dumps
 from lightning_hogwild.core.workers.journal import Entry, Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
+from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.roster import Roster
 from lightning_hogwild.core.workers.team import Team, WorkerStats
 from lightning_hogwild.core.workers.threads import usable_cores
@@ -30,6 +31,7 @@ __all__ = [
     "Team",
     "Tickets",
     "Transport",
+    "WorkerRNG",
     "WorkerStats",
     "check_count",
     "digest",

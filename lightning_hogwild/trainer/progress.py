@@ -22,7 +22,7 @@ class Stage(Enum):
 
 
 class Batch(Enum):
-    """Where the batch at the loop's position stands, in the order that it goes through. ``EpochLoop`` alone sets it."""
+    """Where the batch at the loop's position stands, in the order that it goes through. ``EpochLoop`` holds it."""
 
     TRAINING = auto()  # It doesn't count yet, so a checkpoint has the loop as it was before.
     COUNTED = auto()  # The schedulers have stepped, and the hooks at its end are running.

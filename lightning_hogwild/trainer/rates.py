@@ -1,5 +1,6 @@
 """Gives a worker the rates that hooks have set in batches which it passed, and so never ran the hooks for."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 from lightning_hogwild.core import Team
@@ -17,7 +18,7 @@ class Rates(NamedTuple):
     def plain(self) -> Values:
         """A rate that is a tensor stays each worker's own."""
         items = ((n, key, value) for n, row in enumerate(self.groups) for key, value in zip(_KEYS, row, strict=True))
-        return {(n, key): value for n, key, value in items if _is_plain(value)}
+        return {(n, key): plain for n, key, value in items if (plain := _plain(value)) is not None}
 
 
 class HookRates:
@@ -29,7 +30,7 @@ class HookRates:
         self._known = Rates(0, [])
         self._hooks_keys: set[tuple[int, str]] = set()
         self._own_change = 0  # The last batch in which this worker's own hooks made one.
-        self.has_passed = False  # Whether it has missed any hooks since the last meeting point.
+        self.has_passed = False  # Whether it has missed any hooks since the last meeting point, as in a resumed run.
 
     @property
     def state(self) -> Rates:
@@ -53,7 +54,7 @@ class HookRates:
         """For changes that every worker makes, such as a scheduler's."""
         self._known = self.state
 
-    def notice(self, batch: int) -> None:
+    def post_changes(self, batch: int) -> None:
         """Call it when hooks have run in this batch."""
         if (groups := self._read()) == self._known.groups:
             return
@@ -94,5 +95,8 @@ class HookRates:
         return [group for optimizer in self._strategy.optimizers for group in optimizer.param_groups]
 
 
-def _is_plain(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, tuple | list) and all(map(_is_plain, value)))
+def _plain(value: Any) -> Any:
+    """In Python's own types, which a checkpoint may hold. None if it has no such form."""
+    if isinstance(value, tuple | list):
+        return tuple(map(float, value)) if all(isinstance(one, Real) for one in value) else None
+    return float(value) if isinstance(value, Real) else None

@@ -64,7 +64,11 @@ def noting():
 
         def before_step(self, batch):
             self.seen += batch.tolist()
-            self.logger.experiment.add_text("name", "text")
+            self.drawn = torch.rand(()).item()
+            self.logger.experiment.add_text("name", os.path.join(self.logger.log_dir, "text"))
+
+        def on_validation_end(self):
+            time.sleep(0.1)
 
         def configure_callbacks(self):
             return ModelCheckpoint("checkpoints")
@@ -78,7 +82,7 @@ def noting():
 
         def on_train_end(self):
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            note = {"seen": self.seen, "first": self.unused.item(), "rate": rate}
+            note = {"seen": self.seen, "first": self.unused.item(), "rate": rate, "drawn": self.drawn}
             torch.save(note, f"{os.environ['MASTER_PORT']}-{self.global_rank}.note")
 
     callbacks = [ModelCheckpoint("checkpoints"), EarlyStopping("val_loss", mode="max", patience=0)]
@@ -156,9 +160,14 @@ def stalling():
 def uneven_streams():
     class Stream(IterableDataset):
         def __iter__(self):
-            return iter(range(40 - 30 * int(os.environ["RANK"])))
+            return iter(range(24 - 20 * int(os.environ["RANK"])))
 
-    return Module(), DataLoader(Stream()), loaders()[1]
+    class OnRankZero(Module):
+        def validation_step(self, batch):
+            if self.global_rank == 0:
+                self.log("val_loss", (self.weight - 1).square(), batch_size=1, rank_zero_only=True)
+
+    return OnRankZero(), DataLoader(Stream()), loaders()[1]
 
 
 def only_a_module():

@@ -65,6 +65,9 @@ def test_all_runs_have_the_same_samples_weights_and_schedule_and_write_nothing_o
         runs[name.partition("-")[0]].update(note["seen"])
     _probe, first, *others = sorted(runs.values(), key=Counter.total)
     assert len(others) >= 4 and all(other == first for other in others) and first.total() == 2 * 40
+    assert all(
+        note["drawn"] != notes[name.replace("-1.", "-0.")]["drawn"] for name, note in notes.items() if "-1." in name
+    )
     assert len({note["first"] for note in notes.values()}) == 1
     assert {note["rate"] for note in notes.values() if len(note["seen"]) > 4} == {0}
     assert {path.name for path in tmp_path.iterdir()} - set(notes) == {"hogwild-compare"}
@@ -82,6 +85,7 @@ def test_simulate_prints_no_speeds_and_a_schedule_that_is_fixed_in_steps_gets_a_
 
 def test_nothing_hangs_on_streams_of_different_lengths(tmp_path):
     _, text, _ = compare(tmp_path, "uneven_streams", "--simulate")
+    assert len(curves_in(tmp_path)["One device"]) > 3 and curves_in(tmp_path)["One device"][-1]["samples"] == 40
     assert "equally many batches" in rows_of(text)["DDP, rate x 1"][0]
     assert 0 < float(rows_of(text)["Hogwild"][0]) < 1
     assert "own share of an iterable dataset" in " ".join(text.split())
@@ -89,7 +93,7 @@ def test_nothing_hangs_on_streams_of_different_lengths(tmp_path):
 
 def test_ddp_is_recommended_with_its_rate_where_hogwild_loses(tmp_path):
     _, text, _ = compare(tmp_path, "too_low_a_rate")
-    assert "Use DDP." in text
+    assert "Use DDP." in text and "from lightning_hogwild import LearningRateScaler" in text
     scaler = 'callbacks=[LearningRateScaler(base_batch_size=2, rule="linear", loader_batch_size=2)]'
     assert (
         f'Trainer(strategy=DDPStrategy(gradient_as_bucket_view=True), accelerator="cpu", devices=2, {scaler})' in text

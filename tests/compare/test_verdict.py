@@ -33,13 +33,14 @@ def verdict(*runs, simulate=False):
 @pytest.mark.parametrize(
     ("runs", "words", "code"),
     [
-        ([(40, GOOD), (10, GOOD), (20, GOOD)], "Use Hogwild. It gets there 2.00 times as fast as DDP", '"hogwild"'),
+        ([(40, GOOD), (10, GOOD), (20, GOOD)], "Use Hogwild. It is 2.00 times as fast as DDP", '"hogwild"'),
         ([(40, GOOD), (10, GOOD), (10.5, GOOD)], "Too close to call between DDP and Hogwild. Use DDP", "DDPStrategy"),
         ([(10, GOOD), (20, GOOD), (30, GOOD)], "Use one device", "devices=1"),
         ([(40, GOOD), (10, POOR), (12, POOR), (12, GOOD), (12, NAN)], "Use DDP.", 'rule="sqrt"'),
         ([(40, GOOD), (1, POOR), (10, GOOD)], "If samples count more than time, DDP gets further", '"hogwild"'),
         ([(40, GOOD), (1, [4, 3.99, 3.98]), (10, GOOD)], "Use DDP.", "DDPStrategy"),
         ([(40, [math.nan, 2, 1]), (1, [math.nan, 3.99, 3.98]), (10, [math.nan, 2, 1])], "Use DDP.", "DDPStrategy"),
+        ([(40, GOOD), (10, GOOD), (30, GOOD), (30, GOOD), (1, [4, 1, 99])], "Use Hogwild", '"hogwild"'),
         ([(40, GOOD), (1, NAN), (10, GOOD)], "Use DDP.", "DDPStrategy"),
     ],
     ids=[
@@ -50,11 +51,12 @@ def verdict(*runs, simulate=False):
         "fast but poor",
         "hardly learns",
         "no first value",
+        "diverges late",
         "diverges",
     ],
 )
 def test_the_recommendation(runs, words, code):
-    reason, line = verdict(*runs).recommendation()
+    reason, *_, line = verdict(*runs).recommendation()
     assert words in reason and code in line, (reason, line)
 
 

@@ -3,10 +3,12 @@
 import math
 import multiprocessing
 
+import numpy as np
 import pytest
 import torch
 
-from tests.breaking import Breakable, Fault, broken_fit, saving
+from tests.breaking import Breakable, Fault, broken_fit, one, saving
+from tests.dying import Mortal
 from tests.support import assert_level, fit, hogwild, indices, wait_for
 
 pytestmark = pytest.mark.oldest
@@ -89,3 +91,23 @@ def test_a_scheduler_that_cannot_be_pickled_works_with_checkpoints_of_the_weight
     outcomes = fit(Steered(16), indices(16), **saving(tmp_path, every_n_train_steps=3, save_weights_only=True))
     assert (outcomes[0].counts, outcomes[0].scheduler_steps) == ([1] * 16, [8])
     assert [path.name for path in tmp_path.iterdir()] == ["epoch=0-step=6.ckpt"]
+
+
+def test_a_dead_workers_late_warm_up_leaves_a_schedulers_decay_and_the_saved_rates_are_plain(tmp_path):
+    class Decaying(Mortal):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step <= 4:
+                self.trainer.optimizers[0].param_groups[1]["lr"] = np.interp(self.global_step, [0, 3], [0.25, 1])
+            if (self.global_rank, batch_idx) == (1, 2):
+                wait_for(lambda: self.trainer.strategy._run.team.journal.positions()[0] > 12)
+
+        def configure_optimizers(self):
+            optimizer = WarmingUp.configure_optimizers(self)
+            decay = torch.optim.lr_scheduler.MultiplicativeLR(optimizer, [one, lambda step: 0.1 if step == 10 else 1])
+            return [optimizer], [{"scheduler": decay, "interval": "step"}]
+
+    module, strategy = Decaying(32, [Fault("training_step", 1, 2)]), hogwild(min_workers=1, max_lead=math.inf)
+    (outcome,) = fit(module, indices(32), strategy=strategy, limit_val_batches=0, **saving(tmp_path))
+    assert outcome.rates == pytest.approx([1, 0.1])
+    batch, rates = torch.load(next(tmp_path.iterdir()), weights_only=False)["lightning_hogwild"]["latest_rates"]
+    assert (batch, rates, type(rates[1, "lr"])) == (4, {(1, "lr"): 1}, float)

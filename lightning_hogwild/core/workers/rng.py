@@ -24,7 +24,9 @@ class WorkerRNG:
 
     def use_own(self) -> None:
         if self._unused is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
+            # From a copy, since a worker without batches never comes here, and its common stream must stay the same.
+            common = torch.Generator().set_state(torch.get_rng_state())
+            seed = int(torch.randint(2**62, (), generator=common, device="cpu"))
             self._unused, self._uses_own = _get_states(self._device), True
             _seed(seed, self._rank, on_devices=self._device.type != "cpu")
         elif not self._uses_own:

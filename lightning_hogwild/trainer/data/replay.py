@@ -26,12 +26,12 @@ from lightning_hogwild.trainer.data.loaders import (
 Order = dict[str, Any] | None
 
 
-def order_of(loader: object) -> Order:
+def order_of(loader: object, *, is_drawn: bool = True) -> Order:
     """What decides the order of a distributed sampler, beside the epoch. None for any other loader."""
     sampler: Any = distributed_sampler_of(loader)
     if type(sampler) is DistributedSampler:
         return {"seed": int(sampler.seed)}
-    if (indices := _wrapped_indices(sampler)) is not None:
+    if is_drawn and (indices := _wrapped_indices(sampler)) is not None:
         return {"seed": int(sampler.seed), "indices": indices}
     return None
 

@@ -82,11 +82,14 @@ class EpochDriver:
         self.queue = WorkQueue(
             loop, data, self._session, self._team, shards, balance=self.balance, in_same_order=in_same_order
         )
+        self.queue.has_shuffled |= bool(resumed and in_same_order)
         self._epoch_undo.callback(self.queue.close)
 
     def run_to_meeting(self) -> bool:
         """Trains from one meeting point to the next. Returns whether a batch is open, for Lightning to end."""
         loop, queue, journal, limit, advances = self.loop, self._queue, self._team.journal, self._leave_meeting(), 0
+        if not (queue.has_shuffled or loop.position or queue.exhausted):
+            queue.advance()  # Before any call is answered, since a checkpoint needs the order that this draws.
         while True:
             report = self._report()
             journal.set_position(self._trained_up_to() if report.owes else report.position)
@@ -186,7 +189,8 @@ class EpochDriver:
                 return None
             self._meet_at, furthest = decision.meet_at, decision.furthest
             # Lightning would take a meeting point without an open batch for the epoch's end.
-            is_idle_call = decision.action is Action.MEET and not (furthest.is_idle or furthest.progress[0])
+            _, furthest_batch = furthest.state or (None, Batch.CLOSED)
+            is_idle_call = decision.action is Action.MEET and not (furthest.is_idle or furthest_batch.is_open)
             has_new_batches = decision.action is not Action.PAUSE and self._queue.answer_deaths()
             if has_new_batches or decision.action is Action.PAUSE or is_idle_call:
                 if not has_new_batches:
@@ -214,7 +218,8 @@ class EpochDriver:
         """Polled during a roll call. True if another worker's collective needs one more batch from this one."""
         team = self._team
         if self._queue.exhausted:  # Keeps checkpoints and the progress bar going. The last step may be a meeting's.
-            self.loop.pass_to(max(team.journal.positions()) - 1)
+            positions, dropped = team.journal.positions(), team.health.dropped()
+            self.loop.pass_to(max(position for rank, position in enumerate(positions) if rank not in dropped) - 1)
         if self.checkpoints.wants_pause:
             self._roll_calls.call()
         stuck = self._roll_calls.stuck_in_collective()

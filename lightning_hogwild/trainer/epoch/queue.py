@@ -41,10 +41,11 @@ class WorkQueue:
         self._end, self._accumulation = loop.trainer.num_training_batches, loop.trainer.accumulate_grad_batches
         own = Shard(0, finished=True) if balance else shards[team.rank]
         self._marks = Marks(own.position, 0, 0, own.finished, own.first_batch, own.all_batches)
-        """With the batch that is being trained."""
-        self._passes_to = self._end if balance else own.position
-        self._sums_all_batches = not all(map(replay.can_skip, data.loaders))
-        self._has_refused = self._has_warned = False
+        """They include the batch that is being trained, and go to the journal at its update."""
+        self._passes_to = self._end if balance else own.position  # It goes so far even without batches.
+        self._checksums_all = not all(map(replay.can_skip, data.loaders))
+        self._refused_at = math.inf  # The position at which a hook has ended this worker's epoch.
+        self._has_warned = False
         self._orders: list[replay.Order] = []
         self.has_shuffled = balance
         """Whether the sampler has drawn this epoch's order, for which all workers need the same random numbers."""
@@ -60,8 +61,8 @@ class WorkQueue:
         indices = gather_indices(data.loaders, team, self._end) if balance else None
         self._lengths = list(map(len, indices)) if indices else [self._end] * team.size
         self._pool = Pool(team, session.tickets, OtherShards(data.loaders, data.combined, data.mode, indices))
-        self._settled: dict[int, Shard] = {}  # The shards that their own worker doesn't go on with.
-        self._counted_on = list(range(team.size))
+        self._handed_over: dict[int, Shard] = {}  # The shards that their own worker doesn't go on with.
+        self._living_at_deal = list(range(team.size))
 
         gaps = [self._job(rank, at, shard.position) for rank, shard in enumerate(shards) for at in shard.gaps]
         if obstacle := self._obstacle or (None if in_same_order or balance else "the sampler may have a new order"):
@@ -72,9 +73,9 @@ class WorkQueue:
 
     @property
     def exhausted(self) -> bool:
-        """Whether this worker has nothing left to train or to pass."""
+        """Whether this worker has nothing left to train or to pass. Like :attr:`owed_from`, it may claim a job."""
         is_through = self._marks.has_ended and self._loop.position >= self._passes_to
-        return self._has_refused or bool(is_through and not self._next_job())
+        return bool((is_through or self._refused_at < math.inf) and not self._next_job())
 
     @property
     def owed_from(self) -> int | None:
@@ -101,7 +102,7 @@ class WorkQueue:
                     self._train_pooled(job)  # Only the last job of a step moves the counters.
                     return
                 self._train_job_out_of_turn()
-            if not self._has_refused:
+            if self._refused_at == math.inf:
                 self._loop.pass_batch()
 
     def after_fetch(self) -> None:
@@ -112,7 +113,7 @@ class WorkQueue:
 
     def answer_deaths(self) -> bool:
         """All workers call it after a roll call. Returns whether the batches have been dealt anew."""
-        if has_deaths := self._counted_on != self._team.living:
+        if has_deaths := self._living_at_deal != self._team.living:
             self._deal([], {})
         return has_deaths
 
@@ -120,7 +121,7 @@ class WorkQueue:
         """What is in the shared model, by every worker's entry in the journal."""
         dropped, journal = self._team.health.dropped(), self._team.journal
         entries = [journal.entry(n, with_begun=True) if n in dropped else entry for n, entry in enumerate(entries)]
-        shards = [replace(self._settled.get(n) or self._shard(entry), gaps=[]) for n, entry in enumerate(entries)]
+        shards = [replace(self._handed_over.get(n) or self._shard(entry), gaps=[]) for n, entry in enumerate(entries)]
         for job in sorted(self._pool.left(entries), reverse=True):
             shard = shards[job.rank]
             shard.finished = False
@@ -132,9 +133,10 @@ class WorkQueue:
 
     def orders(self) -> list[replay.Order]:
         """Those of the loaders. Copying a long one takes time, so it is kept once it has been drawn."""
-        orders = self._orders or list(map(replay.order_of, self.data.loaders))
-        self._orders = orders if self.has_shuffled else []
-        return orders
+        if not self.has_shuffled:
+            return [replay.order_of(loader, is_drawn=False) for loader in self.data.loaders]
+        self._orders = self._orders or list(map(replay.order_of, self.data.loaders))
+        return self._orders
 
     def close(self) -> None:
         self._pool.close()
@@ -143,8 +145,8 @@ class WorkQueue:
         """Pools these jobs, and the rest of these shards and of the dead workers'."""
         team, step = self._team, self._accumulation
         jobs += self._pool.take_back()
-        dead = [rank for rank in self._counted_on if rank not in team.living]
-        for rank in set(dead) - {*shards, *self._settled}:
+        dead = [rank for rank in self._living_at_deal if rank not in team.living]
+        for rank in set(dead) - {*shards, *self._handed_over}:
             # What it had begun may be in the shared model, and may be what killed it. So nobody trains that again.
             shards[rank] = self._shard(team.journal.entry(rank, with_begun=True))
         for rank, shard in shards.items():
@@ -153,13 +155,13 @@ class WorkQueue:
                 starts = [start, *range(start - start % step + step, end, step)] if start < end else []
                 jobs += [self._job(rank, at, end) for at in starts]
                 shard = replace(shard, position=end, finished=True)
-            self._settled[rank] = shard
+            self._handed_over[rank] = shard
         if self._obstacle:
             warn_of_left_out(team, dead, "training", self._obstacle)
         if team.rank == 0 and max(self._own_lengths[rank] for rank in team.living) < self._end < math.inf:
             self._passes_to = self._end  # The longest shard is left out, and the epoch is to keep its steps.
         self._pool.fill([job for job in jobs if job.batches > 0])
-        self._counted_on, team.roll_calls.deaths_answered = team.living, team.size - len(team.living)
+        self._living_at_deal, team.roll_calls.deaths_answered = team.living, team.size - len(team.living)
 
     def _job(self, rank: int, position: int, end: int) -> Job:
         end = min(end, self._lengths[rank])
@@ -170,7 +172,7 @@ class WorkQueue:
         return Shard(own, bool(has_ended) or own == self._end, [], first_batch, all_batches)
 
     def _next_job(self) -> Job | None:
-        job = None if self._has_refused else self._pool.next_job()
+        job = self._pool.next_job(before=self._refused_at)
         if not (job and self._loop.accumulates_by_hand):
             return job
         if not self._has_warned:
@@ -189,9 +191,11 @@ class WorkQueue:
         if self._team.health.may_lose_workers:
             rest = self._job(self._team.rank, before.own, self._end).batches
             self._team.journal.expect(before._replace(own=before.own + rest, batches=before.batches + rest))
-        needs_checksum = (self._sums_all_batches or not before.own) and not data.steps_fetch
+        needs_checksum = (self._checksums_all or not before.own) and not data.steps_fetch
         fetcher = _Fetcher(self._fetch_own, lambda: data.is_done) if needs_checksum else data.fetcher
         has_trained = self._train(fetcher, position)
+        if self._loop.batch is Batch.REFUSED:
+            self._refused_at = min(self._refused_at, before.own)
         if data.is_done or not has_trained:
             self._marks = (self._marks if has_trained else before)._replace(has_ended=True)
             self._mark()
@@ -199,7 +203,7 @@ class WorkQueue:
     def _fetch_own(self) -> Any:
         batch, marks = next(self.data.fetcher)[0], self._marks
         first = replay.checksum(batch) if marks.own == 1 else marks.first_batch
-        so_far = replay.add_to_checksum(marks.all_batches, batch) if self._sums_all_batches else 0
+        so_far = replay.add_to_checksum(marks.all_batches, batch) if self._checksums_all else 0
         self._marks = marks._replace(first_batch=first, all_batches=so_far)
         return batch
 
@@ -216,7 +220,8 @@ class WorkQueue:
         if self._team.health.may_lose_workers:
             self._team.journal.expect(before._replace(batches=before.batches + job.batches))
         is_shards_last = job.batches == 1 and (end == self._end or end % self._accumulation > 0)
-        self._has_refused |= not self._train(_Fetcher(self._pool.take_batch, lambda: is_shards_last), position)
+        if not self._train(_Fetcher(self._pool.take_batch, lambda: is_shards_last), position):
+            self._refused_at = job.position
 
     def _train(self, fetcher: Any, position: int | None) -> bool:
         """Says whether there was a batch."""
@@ -227,7 +232,6 @@ class WorkQueue:
         if has_trained := loop.train(fetcher, self._mark, position):
             # Lightning can't count an unwrapped optimizer's steps, so under manual optimisation assume one.
             session.step(optimized=self._team.journal.marks == self._marks or not is_automatic)
-        self._has_refused |= loop.batch is Batch.REFUSED
         return has_trained
 
     def _mark(self) -> None:

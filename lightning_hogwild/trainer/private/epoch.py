@@ -133,14 +133,18 @@ class EpochLoop(LoopCounters):
     def train(self, fetcher: Any, on_update: Callable[[], None], position: int | None = None) -> bool:
         """Runs Lightning's own step, and says whether there was a batch. ``on_update`` follows an optimizer step.
 
-        A batch with a ``position`` is out of its turn. Its hooks see that position and its step, and it doesn't count.
+        A batch with a ``position`` is out of its turn. It sees that position and its step. It doesn't count, and
+        a rate that its hooks set lasts only for it.
         """
         self._rates.follow(self.total_batches)
         self._before = self.state
         if position is None:
             return self._run_step(fetcher, on_update, None)
         with self._rewound_to(position) as steps_back:
-            return self._run_step(fetcher, on_update, steps_back)
+            has_trained, is_refused = self._run_step(fetcher, on_update, steps_back), self._batch is Batch.REFUSED
+        if is_refused and self._batch is Batch.CLOSED:
+            self._batch = Batch.REFUSED
+        return has_trained
 
     def after_optimizer_step(self) -> None:
         """A fault may come before the batch ends. Under manual optimisation, more steps may follow in this batch."""
@@ -192,10 +196,10 @@ class EpochLoop(LoopCounters):
     @contextmanager
     def judging(self) -> Iterator[None]:
         """Around the hooks at the end of any evaluation."""
-        if is_the_batchs := self._batch is Batch.DUE:
+        if follows_a_batch := self._batch is Batch.DUE:
             self._batch = Batch.JUDGING
         yield
-        if is_the_batchs:
+        if follows_a_batch:
             self._batch = Batch.VALIDATED
 
     def end_batch(self, validate: Callable[[], None] | None = None) -> None:
@@ -229,7 +233,8 @@ class EpochLoop(LoopCounters):
         finally:
             self._turn = None
             self._progress.is_last_batch = self._progress.is_last_batch and self.at_end  # Another worker may have more.
-        self._rates.notice(self.total_batches)
+        if steps_back is None:
+            self._rates.post_changes(self.total_batches)
         self._batch, self.has_trained = Batch.OPEN, True
         return True
 
@@ -246,14 +251,13 @@ class EpochLoop(LoopCounters):
                     stack.enter_context(subclassed(config.scheduler, step=lambda *_, **__: None))
                 yield steps_back
         finally:
-            self.state, self._before, self._rates.has_passed = state, None, True
+            self.state, self._before = state, None
 
     def _count_trained(self) -> None:
         """Runs between a batch's training step and the hooks at its end."""
         if (turn := self._turn) is None:
             return
         steps, automatic, ends_step = self.trainer.global_step - turn.step_before, self.is_automatic, self._ends_step
-        self._rates.notice(self.total_batches)
         if self._trackers[1]["started"] > turn.started_before:  # Otherwise a hook has refused it, or it is None.
             self.accumulates_by_hand |= not (automatic or steps)
             # A manual batch without a step may be accumulating. With unwrapped optimizers, no step is ever counted.
@@ -264,8 +268,10 @@ class EpochLoop(LoopCounters):
         if automatic and (is_short or turn.steps_back is not None):  # A short step counts if it ends the epoch.
             self._add(STEPS, (turn.steps_back or 0) - steps)
         if turn.steps_back is None:
+            self._rates.post_changes(self.total_batches)
             self._step_schedulers(step=ends_step and not is_short, epoch=at_end)
-            self._batch, self._before = Batch.COUNTED, None
+            self._before = None
+        self._batch = Batch.COUNTED
 
     def _count(self, *, step: bool, ends_epoch: bool) -> None:
         """For a batch that this worker hasn't just trained."""

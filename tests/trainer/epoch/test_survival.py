@@ -424,3 +424,29 @@ def test_prepare_data_and_predict_may_take_longer_than_the_timeout():
 
     strategy = hogwild(min_workers=1, timeout=timedelta(seconds=3))
     run_forked(lambda: trainer(strategy).predict(Slow(SAMPLES), indices(80), return_predictions=False))
+
+
+def test_a_worker_whose_hook_has_ended_its_epoch_still_trains_the_deads_earlier_batches():
+    class Refusing(Mortal):
+        def on_train_batch_start(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 2):
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
+            return -1 if batch_idx >= 10 else None
+
+    module = Refusing(SAMPLES, [Fault("training_step", 1, 2)])
+    (outcome,) = survive(module, options={"min_workers": 1}, devices=2, max_epochs=1)
+    assert (sum(outcome.counts), outcome.global_step, outcome.scheduler_steps[1]) == (19, 10, 1)
+
+
+def test_epochs_get_shorter_when_the_longest_stream_has_died():
+    class Streaming(Mortal):
+        def train_dataloader(self):
+            return DataLoader(Stream(range(4, 24) if self.global_rank else range(4)))
+
+        def on_train_epoch_end(self):
+            super().on_train_epoch_end()
+            self.notes.append({"step": self.global_step})
+
+    module = Streaming(24, [Fault("training_step", 1, 15)])
+    (outcome,) = survive(module, None, options={"min_workers": 1}, devices=2, limit_val_batches=0)
+    assert np.diff(noted(outcome, "step")).tolist() == [4, 4]

@@ -407,3 +407,16 @@ def test_one_device_skips_nothing_after_a_rescue_in_an_epochs_last_validation(st
     (path,) = tmp_path.iterdir()
     (resumed,) = fit(Breakable(16), *loaders, strategy=strategy, devices=1, max_epochs=2, ckpt_path=path)
     assert resumed.counts == [2] * 16
+
+
+def test_a_worker_without_a_batch_in_the_resumed_epoch_shuffles_the_next_as_the_others_do(tmp_path):
+    class Sampling(Breakable):
+        def train_dataloader(self):
+            return indices(24, sampler=SubsetRandomSampler(range(24)))
+
+        def before_step(self, batch, batch_idx):
+            if self.fault and (self.global_rank, batch_idx) == (1, 1):
+                self.trainer.strategy._run.team.roll_calls.wait_for_others()
+
+    assert broken_fit(Sampling(24, Fault("on_train_batch_start", 1, 3)), max_epochs=2, **saving(tmp_path))
+    assert fit(Sampling(24), max_epochs=2, ckpt_path="last", **saving(tmp_path))[0].counts == [2] * 24
