@@ -107,7 +107,7 @@ def test_workers_of_different_speeds_get_a_run_with_balance(tmp_path):
     assert curves["Hogwild, balance=True"][-1]["samples"] == curves["Hogwild"][-1]["samples"]
 
 
-@pytest.mark.extra
+@pytest.mark.extra  # The other tests run smaller jobs.
 @pytest.mark.skipif(not DEBIAN_WORDNET.exists(), reason="needs Debian's wordnet-base")
 def test_the_wordnet_embeddings_learn_under_every_contender(tmp_path):
     flags = "--monitor", "hits_at_10", "--mode", "max", "--batches", 400
