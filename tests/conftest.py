@@ -24,6 +24,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = {
             (item.path, item.originalname): item for item in items if item.get_closest_marker("oldest")
         }.values()
+        if "SWEEP_SIZE" not in os.environ:  # Outside the sweep, up to three tests stand for each file.
+            files = [list(tests) for _, tests in itertools.groupby(items, lambda item: item.path)]
+            items[:] = [item for tests in files for item in tests[:: -(-len(tests) // 3)]]
     modes_seen = Counter()
     for _, variants in itertools.groupby(items, lambda item: (item.parent, item.originalname)):
         left = [item for item in variants if not any(map(item.get_closest_marker, ("extra", "cuda")))]

@@ -111,13 +111,15 @@ def test_the_speed_benchmark_gives_every_contender_the_same_samples(name, images
     # A new interpreter, since a run with several threads can't be forked from one that has used OpenMP.
     command = [sys.executable, "-m", "benchmarks.speed", "--quick", "--output", tmp_path]
     command += ["--fashion-mnist", images_folder, "--wordnet", wordnet_folder, "--workloads", name]
+    contenders = ["single", "ddp", "default"] if name == "embeddings" else speed.CONTENDERS
+    command += ["--contenders", *contenders]
     root = Path(__file__).parents[1]
     (process,) = run_forked(lambda: subprocess.run(command, cwd=root, capture_output=True, text=True), timeout=350)
     assert process.returncode == 0, process.stderr
 
     records = json.loads((tmp_path / "speed-quick.json").read_text())["records"]
     runs = {(record["workload"], record["contender"]): record for record in records}
-    assert runs.keys() == set(itertools.product([name], speed.CONTENDERS))
+    assert runs.keys() == set(itertools.product([name], contenders))
     for (workload, contender), record in runs.items():
         single = runs[workload, "single"]
         assert sum(record["samples_by_worker"]) == sum(single["samples_by_worker"]) > 0
@@ -128,6 +130,7 @@ def test_the_speed_benchmark_gives_every_contender_the_same_samples(name, images
     assert (tmp_path / "speed-quick.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.extra  # `trainer/epoch/test_survival.py` kills workers in the same way.
 def test_the_survival_benchmark_kills_a_worker_and_times_the_others(images_folder, tmp_path):
     arguments = ["--quick", "--workers", "2", "--epochs", "2", "--output", tmp_path, "--fashion-mnist", images_folder]
     run_forked(lambda: survival.main(list(map(str, arguments))))

@@ -94,6 +94,7 @@ def test_the_torchrun_example_says_how_to_start_it():
         torchrun_launch.main([])
 
 
+@pytest.mark.extra  # Other examples learn under the same options.
 def test_the_language_model_learns_with_four_workers(tmp_path, capfd):
     words = random.Random(0).choices(["north", "south", "east", "west"], k=30_000)
     (tmp_path / "data.noun").write_text("\n".join(f"0 | {' '.join(words[n : n + 10])}" for n in range(0, 30_000, 10)))

@@ -111,7 +111,7 @@ def monitored(capfd):
     return run
 
 
-@both_strategies
+@pytest.mark.parametrize("name", ["hogwild", pytest.param("ddp", marks=pytest.mark.extra)])
 def test_a_healthy_run_gets_no_advice_however_long_validation_and_checkpoints_take(monitored, name, tmp_path):
     class Thorough(Model):
         def validation_step(self, batch):

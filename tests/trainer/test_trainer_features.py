@@ -259,3 +259,16 @@ def test_the_tuner_finds_a_rate_that_trains_and_leaves_the_weights(tmp_path):
     first, second = on_each_worker(run)
     assert first == second
     assert first[0] > 1e-3 and first[1] == 48 and first[2] < 0.5
+
+
+def test_a_batch_that_is_none_steps_the_schedulers_and_training_goes_on():
+    class Scheduled(Tallying):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [{"scheduler": lr_scheduler.StepLR(optimizer, 100), "interval": "step"}]
+
+        def train_dataloader(self):
+            return [None if index == 1 else torch.tensor([2 * index + self.global_rank]) for index in range(4)]
+
+    outcome, _ = fit(Scheduled(8))
+    assert (outcome.counts, outcome.global_step, outcome.scheduler_steps) == ([1, 1, 0, 0, 1, 1, 1, 1], 3, [4])

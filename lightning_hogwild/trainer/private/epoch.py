@@ -119,7 +119,7 @@ class EpochLoop(LoopCounters):
 
     def counting(self) -> AbstractContextManager[None]:
         """For the length of a run. Lightning's own calls of the schedulers must then do nothing."""
-        return followed(self._progress, "increment_processed", self._count_trained)
+        return followed(self._progress, "increment_processed", self._after_step)
 
     def resumes_at_validation(self) -> bool:
         """Lets a loop that Lightning has resumed do what it does first, and says whether that is a validation."""
@@ -227,6 +227,8 @@ class EpochLoop(LoopCounters):
         self._batch = Batch.TRAINING
         try:
             self._stock.advance(self._loop, fetcher)
+            if self._batch is Batch.TRAINING:  # The loader gave None.
+                self._count_trained(self._turn, has_started=False)
         except StopIteration:
             self._batch, self._before = Batch.REFUSED if self.batch is Batch.COUNTED else Batch.CLOSED, None
             return False
@@ -253,12 +255,16 @@ class EpochLoop(LoopCounters):
         finally:
             self.state, self._before = state, None
 
-    def _count_trained(self) -> None:
-        """Runs between a batch's training step and the hooks at its end."""
-        if (turn := self._turn) is None:
-            return
+    def _after_step(self) -> None:
+        """Runs before the hooks at a batch's end. Lightning 2.5.0 steps no scheduler if a hook has refused it."""
+        if (turn := self._turn) is not None:
+            has_started = self._trackers[1]["started"] > turn.started_before
+            if has_started or self._progress.is_last_batch:
+                self._count_trained(turn, has_started=has_started)
+
+    def _count_trained(self, turn: _Turn, *, has_started: bool) -> None:
         steps, automatic, ends_step = self.trainer.global_step - turn.step_before, self.is_automatic, self._ends_step
-        if self._trackers[1]["started"] > turn.started_before:  # Otherwise a hook has refused it, or it is None.
+        if has_started:
             self.accumulates_by_hand |= not (automatic or steps)
             # A manual batch without a step may be accumulating. With unwrapped optimizers, no step is ever counted.
             if ends_step if automatic else steps or not turn.step_before:

@@ -8,6 +8,7 @@ from datetime import timedelta
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
@@ -342,10 +343,11 @@ def test_a_sampler_of_the_users_goes_on_into_the_next_epoch_and_is_told_of_it(ki
             return indices(24, sampler=self.sampler)
 
         def on_train_end(self):
-            self.notes.append(self.sampler.epochs)
+            self.notes.append(getattr(self.sampler, "epochs", []))
 
     resumed, _ = break_and_resume(Sampling, lambda: None, tmp_path, max_epochs=2)
-    assert (resumed.counts, resumed.notes) == ([2] * 24, [[0, 1]])
+    epochs = [0, 1] if "set_epoch" in vars(DistributedSamplerWrapper) else []  # Lightning 2.5.0 doesn't pass it on.
+    assert (resumed.counts, resumed.notes) == ([2] * 24, [epochs])
 
 
 def test_a_stream_with_a_shuffle_buffer_gives_each_sample_once_or_a_warning(tmp_path):
