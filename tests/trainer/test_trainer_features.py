@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from tests.processes import FORK, run_forked
 from tests.regression import Regression, assert_learnt, error_of, samples
 from tests.scripts import on_each_worker
-from tests.support import Tallying, Validating, assert_level, fit, hogwild, indices, trainer
+from tests.support import Stream, Tallying, Validating, assert_level, fit, hogwild, indices, trainer
 
 MODES = pytest.mark.parametrize("local_copy", [False, True], ids=["aliased", "local copies"])
 
@@ -268,7 +268,7 @@ def test_a_batch_that_is_none_steps_the_schedulers_and_training_goes_on():
             return [optimizer], [{"scheduler": lr_scheduler.StepLR(optimizer, 100), "interval": "step"}]
 
         def train_dataloader(self):
-            return [None if index == 1 else torch.tensor([2 * index + self.global_rank]) for index in range(4)]
+            return Stream([None if n == 1 else torch.tensor([2 * n + self.global_rank]) for n in range(4)])
 
     outcome, _ = fit(Scheduled(8))
     assert (outcome.counts, outcome.global_step, outcome.scheduler_steps) == ([1, 1, 0, 0, 1, 1, 1, 1], 3, [4])
