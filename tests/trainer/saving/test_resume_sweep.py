@@ -115,7 +115,8 @@ def test_a_run_that_is_broken_and_resumed_ends_as_a_whole_one_does(seed, tmp_pat
     resumed = outcomes[0]
     assert (resumed.global_step, resumed.scheduler_steps) == (whole.global_step, whole.scheduler_steps)
     assert resumed.rates == pytest.approx(whole.rates)
-    assert resumed.counts == pytest.approx(whole.counts)
+    in_order = sorted if case.own_sampler else list  # `max_steps` may cut an epoch that each run has shuffled anew.
+    assert in_order(resumed.counts) == pytest.approx(in_order(whole.counts))
     assert {note for outcome in outcomes for note in outcome.notes} <= {min(case.warm_up, whole.global_step) / 10}
     if case.data in ("equal", "balanced") and case.max_steps < 0 and not case.when:
         path = max((tmp_path / "broken").glob("*.ckpt"), key=os.path.getmtime)
