@@ -21,7 +21,8 @@ class Verdict:
         scores = [self._sign * point.value for result in self._finished for point in result.curve]
         self._worst = min(filter(math.isfinite, scores), default=-math.inf)
         learned = [result for result in self._finished if self._best(result) > self._scores(result)[0]]
-        self._learned = [result for result in learned if not self._has_fallen_back(result)] or learned
+        ending_better = [result for result in learned if self._last(result) > self._scores(result)[0]]
+        self._learned = [result for result in learned if not self._has_fallen_back(result)] or ending_better
         self._unstable = [result for result in learned if result not in self._learned]
         # A kind's poorer settings, such as a rate that diverges, must not pull the target down.
         bests = [max(map(self._best, results)) for results in self._by_kind()]

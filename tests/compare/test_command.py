@@ -110,7 +110,7 @@ def test_workers_of_different_speeds_get_a_run_with_balance(tmp_path):
 @pytest.mark.extra  # The other tests run smaller jobs.
 @pytest.mark.skipif(not DEBIAN_WORDNET.exists(), reason="needs Debian's wordnet-base")
 def test_the_wordnet_embeddings_learn_under_every_contender(tmp_path):
-    flags = "--monitor", "hits_at_10", "--mode", "max", "--batches", 400
+    flags = "--monitor", "hits_at_10", "--mode", "max", "--batches", 1400
     _, text, _ = compare(tmp_path, f"{JOBS.parents[2]}/examples/wordnet.py:build", *flags)
     assert all(float(cells[2]) > 0.11 for cells in rows_of(text).values()), text
 

@@ -64,6 +64,10 @@ def test_a_poor_rate_of_ddp_does_not_lower_the_target():
     assert verdict((40, GOOD), (10, GOOD), (12, POOR), (12, GOOD), (12, NAN)).target == 1
 
 
+def test_a_lucky_evaluation_of_runs_that_end_worse_recommends_nothing():
+    assert "No run improved" in verdict((9, [4, 3.9, 4.1]), (1, [4, 3.8, 4.2])).recommendation()[0]
+
+
 def test_a_wrong_mode_is_suspected_if_nothing_improves():
     assert "`--mode`" in verdict((1, [1, 2, 3]), (1, [1, 2, 3])).recommendation()[0]
 
