@@ -23,7 +23,7 @@ from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options, Session
 from lightning_hogwild.launch import settings
 from lightning_hogwild.launch.children import fork_errors_explained
-from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
+from lightning_hogwild.launch.ddp_arguments import accepting_no_sync, broadcasts_buffers, check_ddp_arguments
 from lightning_hogwild.launch.exits import exits_noted, reason_for_exit
 from lightning_hogwild.launch.fabric_hooks import FabricHooks
 from lightning_hogwild.launch.processes import Workers, init_process_group
@@ -32,7 +32,7 @@ __all__ = ["HogwildStrategy"]
 
 
 class _Hogwild(Workers, FabricHooks):
-    """Trains the modules that you set up with workers that never wait for each other inside a step::
+    """Trains the modules that you set up with workers that seldom wait for each other::
 
         fabric = Fabric(strategy="hogwild", devices=4)
         fabric = Fabric(strategy=HogwildStrategy(sync_every=2), accelerator="gpu", devices=2)
@@ -41,7 +41,7 @@ class _Hogwild(Workers, FabricHooks):
     are meeting points, where all workers get the same weights. Keep the learning rate of a single device.
 
     The arguments are those of ``lightning_hogwild.HogwildStrategy`` and of Fabric's ``DDPStrategy``. Here ``max_lead``
-    counts optimizer steps since the last meeting point, and None is no limit.
+    counts optimizer steps since the last meeting point.
     """
 
     _running: ClassVar[list["_Hogwild"]] = []  # The one strategy of this process that has a loop, if any.
@@ -76,6 +76,7 @@ class _Hogwild(Workers, FabricHooks):
             workers_per_device,
             max_lead,
             host_tables=host_tables,
+            broadcast_buffers=broadcasts_buffers(others),
         )
         self._method, self._collective_timeout = settings.choose_start_method(start_method), timeout
         self._loop: Loop | None = None
@@ -97,6 +98,7 @@ class _Hogwild(Workers, FabricHooks):
 
     @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        accepting_no_sync(module)  # For good, since Fabric has no end.
         if self._options.host_tables:
             with tables.moving_to_device(module, self.root_device, host_tables=True):
                 pass  # With `move_to_device=False`, Fabric hasn't called `module_to_device`.
@@ -135,7 +137,7 @@ class _Hogwild(Workers, FabricHooks):
             if problem := settings.find_unshared([optimizer], self._modules):
                 warnings.warn(f"{problem} Put it in a module, and pass that to `fabric.setup`.", stacklevel=1)
         result = super().optimizer_step(optimizer, **kwargs)
-        loop.step(optimizer)
+        loop.step()
         return result
 
     @override

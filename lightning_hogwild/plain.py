@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options
 from lightning_hogwild.launch import settings
+from lightning_hogwild.launch.ddp_arguments import accepting_no_sync
 
 _OPEN: set["Hogwild"] = set()
 
@@ -42,10 +43,12 @@ class Hogwild:
         merge: As for ``HogwildStrategy``.
         share_optimizer_state: As for ``HogwildStrategy``.
         overlap: As for ``HogwildStrategy``.
-        max_lead: The steps since the last meeting point that a worker may be ahead of another. None is no limit.
+        max_lead: The steps since the last meeting point that a worker may be ahead of another, or ``math.inf``.
+            None is 8.
         host_tables: As for ``HogwildStrategy``.
+        broadcast_buffers: As for ``DistributedDataParallel``. With False each worker keeps its own.
         device: Where to move the model and the optimizers' state, but for host tables. None leaves them where they are.
-        timeout: The limit for one collective. Waiting for a slow worker doesn't count against it.
+        timeout: The limit for one collective. It also limits the step of a worker that others wait for.
     """
 
     def __init__(
@@ -59,12 +62,20 @@ class Hogwild:
         overlap: bool | None = None,
         max_lead: float | None = None,
         host_tables: bool = False,
+        broadcast_buffers: bool = True,
         device: torch.device | str | int | None = None,
         timeout: timedelta | None = None,
     ) -> None:
         settings.require_supported_system()
         self._options = Options(
-            sync_every, local_copy, merge, share_optimizer_state, overlap, max_lead=max_lead, host_tables=host_tables
+            sync_every,
+            local_copy,
+            merge,
+            share_optimizer_state,
+            overlap,
+            max_lead=max_lead,
+            host_tables=host_tables,
+            broadcast_buffers=broadcast_buffers,
         )
         self._device = None if device is None else torch.device(device)
         self._model, self._timeout = settings.check_plain_module(model), timeout
@@ -101,17 +112,18 @@ class Hogwild:
                 "--nproc-per-node 4`. In workers that you spawn, call `torch.distributed.init_process_group` first.",
                 stacklevel=2,
             )
-        self._is_open = True
+        self._is_open, self._no_sync = True, accepting_no_sync(self._model)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop, self._loop, self._is_open = self._loop, None, False
         _OPEN.discard(self)
+        self._no_sync.close()
         if loop:
             loop.end(error)
 
     def step(self) -> None:
-        """Call it after each optimizer step, or each batch. Without ``max_lead`` it waits for nobody."""
+        """Call it after each optimizer step, or each batch. It waits if this worker is too far ahead."""
         if loop := self._open_loop():
             loop.step()
 

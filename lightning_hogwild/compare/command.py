@@ -15,7 +15,7 @@ import torch
 from lightning_hogwild.compare import output, training
 from lightning_hogwild.compare.job import UsageError, split_target
 from lightning_hogwild.compare.plan import Contender, Facts, Plan, Request, first_contenders
-from lightning_hogwild.compare.recording import EqualShards, InRotation, OwnRandomStreams
+from lightning_hogwild.compare.recording import EqualShards, InRotation
 from lightning_hogwild.compare.results import Result
 from lightning_hogwild.compare.verdict import Verdict
 from lightning_hogwild.compare.workers import RunError, Workers
@@ -127,7 +127,7 @@ class _Comparison:
 
     def _train(self, contender: Contender) -> Result:
         request = self._request
-        extras: list[object] = [EqualShards(contender.workers), OwnRandomStreams()] if contender.kind == "DDP" else []
+        extras: list[object] = [EqualShards(contender.workers)] if contender.kind == "DDP" else []
         if request.simulate and contender.kind == "Hogwild":
             extras.append(InRotation(contender.workers))
         train = partial(training.train, request, self._facts, self._plan, contender, self._scratch, extras)

@@ -15,11 +15,9 @@ import pytorch_lightning
 import torch
 
 from lightning_hogwild.compare.job import UsageError
-from lightning_hogwild.core import WorkerRNG
 from lightning_hogwild.launch.patching import followed, preceded
 from lightning_hogwild.monitor.batches import count_samples
 from lightning_hogwild.monitor.situation import hogwild_team
-from lightning_hogwild.trainer.data.loaders import vary_worker_seeds
 
 
 class Reading(NamedTuple):
@@ -117,36 +115,13 @@ class InRotation(Callback):
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         team, rank = hogwild_team(trainer), trainer.global_rank
         while not self._turns[rank].acquire(timeout=0.01):
-            # The turn never comes from a worker whose data has ended, or which needs this one in a collective.
-            if team and (
-                team.roll_calls.stuck_in_collective() or (rank - 1) % team.size not in team.roll_calls.absent()
-            ):
+            # The turn never comes from a worker whose data has ended, or which waits for this one.
+            if team and (team.roll_calls.stuck_in_collective() or team.health.waiting()):
                 self._turns[rank].acquire(block=False)
                 return
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._turns[(trainer.global_rank + 1) % len(self._turns)].release()
-
-
-class OwnRandomStreams(Callback):
-    """Gives DDP's ranks different noise, as Hogwild's workers have. With one seed for all they would draw the same."""
-
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        def process_dataloader(loader: object) -> object:
-            vary_worker_seeds(loader, self._rng.worker_init_fn)
-            return loader
-
-        self._rng = WorkerRNG(trainer.global_rank, trainer.strategy.root_device)
-        trainer.strategy.process_dataloader = process_dataloader
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self._rng.use_own()
-
-    def on_validation_start(self, *_: Any) -> None:
-        self._rng.use_common()
-
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self._rng.use_common()
 
 
 class EqualShards(Callback):

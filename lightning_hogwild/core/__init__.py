@@ -1,17 +1,17 @@
 """Hogwild with torch alone. The layers above enter through :class:`Session` or :class:`Loop`, by these names."""
 
-from lightning_hogwild.core.frozen.checksums import digest
 from lightning_hogwild.core.loop import Loop
 from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
 from lightning_hogwild.core.nodes.mirror import Tickets
 from lightning_hogwild.core.options import Options, check_count
 from lightning_hogwild.core.private_names import require_private_names_of_torch
 from lightning_hogwild.core.session import Session
+from lightning_hogwild.core.sync.digests import digest
+from lightning_hogwild.core.sync.snapshot import Snapshot
 from lightning_hogwild.core.workers.decision import Action, Decision, Report
 from lightning_hogwild.core.workers.gathering import dumps
 from lightning_hogwild.core.workers.journal import Entry, Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
-from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.roster import Roster
 from lightning_hogwild.core.workers.team import Team, WorkerStats
 from lightning_hogwild.core.workers.threads import usable_cores
@@ -28,10 +28,10 @@ __all__ = [
     "Report",
     "Roster",
     "Session",
+    "Snapshot",
     "Team",
     "Tickets",
     "Transport",
-    "WorkerRNG",
     "WorkerStats",
     "check_count",
     "digest",

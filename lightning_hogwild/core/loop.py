@@ -4,11 +4,10 @@ import math
 import multiprocessing
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -34,8 +33,7 @@ _TELL = (
 class Loop:
     """Every rank builds one, and shares its module and optimizers at a first :meth:`meeting`.
 
-    It turns the mistakes that would hang, or leave the workers with a model each, into errors. It leaves the random
-    streams alone: such loops often shuffle with a common seed, and then take every n-th sample.
+    It turns the mistakes that would hang, or leave the workers with a model each, into errors.
     """
 
     def __init__(self, options: Options, device: torch.device, node: int | str, timeout: timedelta | None) -> None:
@@ -46,12 +44,8 @@ class Loop:
         self.steps_since_meeting = 0
         self._untold_steps = 0  # Optimizer steps since `step` was last called.
         self._was_told = False  # Whether it ever was.
-        self._stepped: set[Optimizer] = set()
-        self._steps_for: WeakKeyDictionary[Optimizer, set[Optimizer]] = WeakKeyDictionary()
         self._inherited: list[tuple[Tensor, Tensor]] = []  # A tensor, and the memory that it came with.
-        self._limit = None
-        if options.max_lead not in (None, math.inf):
-            self._limit = LeadLimit(options.max_lead, 1, 0, [math.inf] * self._team.size)
+        self._limit = LeadLimit(options.lead)
         self._undo = ExitStack()
         self._undo.callback(session.close)
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_any_optimizer))
@@ -65,6 +59,7 @@ class Loop:
         self._module = module
         self._take_own_memory(module)
         self._session.share(module)
+        self._session.stepper.is_synchronous = lambda: self._is_due(self.steps_since_meeting + 1)
 
     def announce(self) -> None:
         self._session.announce(self.optimizers)
@@ -83,20 +78,19 @@ class Loop:
             raise
         self._train_on(name)
 
-    def step(self, optimizer: Optimizer | None = None) -> None:
+    def step(self) -> None:
         """Counts a step. Weights that are updated without an optimizer's ``step`` are exchanged here."""
-        session, stepped = self._session, self._stepped
+        session = self._session
         if not session.training:
             raise RuntimeError("Only rank 0's changes count inside a meeting point. Train outside of that block.")
-        if optimizer is not None:
-            stepped.add(optimizer)
-        session.step(stepped=stepped)
-        stepped.clear()
+        session.step()
+        self._team.health.check()
         self.steps_since_meeting += 1
         self._untold_steps, self._was_told = 0, True
-        if self._limit:
-            self._team.journal.set_position(self.steps_since_meeting)
-            session.keep_within(self._limit)
+        self._team.journal.set_position(self.steps_since_meeting)
+        if self._is_due(self.steps_since_meeting):
+            self._synchronise()
+        session.keep_within(self._limit)
 
     def end(self, error: BaseException | None) -> None:
         """Leaves all workers with the same weights, or after an ``error`` stops them all."""
@@ -128,18 +122,39 @@ class Loop:
             if self._untold_steps and not self._was_told:
                 raise RuntimeError(f"Hogwild was told of none of this worker's optimizer steps, {_TELL}")
             with torch.inference_mode(False):
-                self._session.flush(before_meeting=True)
+                self._session.flush()
                 self._wait_for_all(name)
-                self._session.enter_meeting()
+                self._session.enter_meeting(prefers_newest=True)
 
     def _train_on(self, name: str) -> None:
         session = self._session
-        self._steps_for.clear()
         self.steps_since_meeting = self._untold_steps = 0
         self._team.journal.set_position(0)
         self._wait_for_all(f"the end of {name}")
         with torch.inference_mode(False):  # An optimizer can't update tensors that were made in that mode.
-            session.start(self.optimizers, own_rng=False)
+            session.start(self.optimizers)
+
+    def _is_due(self, steps: int) -> bool:
+        return steps % self._session.sync_interval == 0
+
+    def _synchronise(self) -> None:
+        """It is left out if a worker can't come, because it has ended or waits for this one in a collective."""
+        calls, journal, steps = self._team.roll_calls, self._team.journal, self.steps_since_meeting
+        start = time.perf_counter()
+        with torch.inference_mode(False):
+            self._session.flush()
+            while places := calls.report(
+                lambda: steps, lambda: calls.stuck_in_collective() or sys.maxsize in journal.positions()
+            ):
+                if self._answer(places) or steps == min(place for place in places.values() if isinstance(place, int)):
+                    break
+        self._team.stats.waiting += time.perf_counter() - start
+
+    def _answer(self, places: Mapping[int, int | str]) -> bool:
+        """Synchronises, if all that are still training are at one step. The others wait at a named meeting point."""
+        if is_one_step := len({place for place in places.values() if isinstance(place, int)}) == 1:
+            self._session.synchronise()
+        return is_one_step
 
     def _wait_for_all(self, name: str) -> None:
         team, stuck_since = self._team, math.inf
@@ -150,7 +165,9 @@ class Loop:
             stuck_since = min(stuck_since, time.monotonic()) if stuck else math.inf
             return time.monotonic() - stuck_since > _STUCK_FOR
 
-        if not (names := team.roll_calls.report(lambda: name, is_stuck)):
+        while (names := team.roll_calls.report(lambda: name, is_stuck)) and int in map(type, names.values()):
+            self._answer(names)
+        if not names:
             raise RuntimeError(
                 f"Rank {team.rank} waits at {name}, but another rank waits in a collective that this one never "
                 "called. All workers must come to the same meeting points and collectives, in the same order. If "
@@ -164,25 +181,13 @@ class Loop:
             )
 
     def _after_any_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._session.training and (owners := self._owners_of(optimizer)):
-            self._stepped |= owners
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if self._session.training and (
+            optimizer in self.optimizers or any(id(parameter) in self._session.model.by_id for parameter in parameters)
+        ):
             self._untold_steps += 1
             if self._untold_steps > _MOST_UNTOLD:
                 raise RuntimeError(f"Hogwild wasn't told of {_MOST_UNTOLD} optimizer steps, {_TELL}")
-
-    def _owners_of(self, optimizer: Optimizer) -> set[Optimizer]:
-        """The known optimizers that this one steps for: itself, or one that wraps it."""
-        if (owners := self._steps_for.get(optimizer)) is None:
-            own = _ids([optimizer])
-            shared = own & {id(parameter) for parameter in self._module.parameters()}
-            if shared - _ids(self.optimizers) and optimizer not in self.optimizers:
-                raise RuntimeError(
-                    f"{type(optimizer).__name__} trains the shared model, but Hogwild doesn't know this optimizer. "
-                    "Pass it to `Hogwild(model, ...)`, or under Fabric to `fabric.setup_optimizers`."
-                )
-            owners = {optimizer} & set(self.optimizers) or {known for known in self.optimizers if own & _ids([known])}
-            self._steps_for[optimizer] = owners
-        return owners
 
     def _take_own_memory(self, module: nn.Module) -> None:
         """A module that was passed to spawned workers lies in one memory for all. That gets the result at the end."""
@@ -193,7 +198,3 @@ class Loop:
             if tensor.is_shared() and (tensor.is_cpu or not tensor.untyped_storage().resizable()):
                 self._inherited.append((tensor, tensor.data))
                 tensor.data = tensor.data.clone()
-
-
-def _ids(optimizers: Sequence[Optimizer]) -> set[int]:
-    return {id(parameter) for one in optimizers for group in one.param_groups for parameter in group["params"]}

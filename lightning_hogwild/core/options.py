@@ -11,6 +11,10 @@ from lightning_hogwild.core.merge.rule import RULES
 
 _MOST_WORKERS_PER_DEVICE = 256
 _STEPS_IN_FLIGHT = 4  # Workers times period: the steps that can be missing from a local copy.
+_FLAGS = ("balance", "host_tables", "broadcast_buffers")
+_LEAD = 8  # Steps.
+_SYNC_INTERVAL = 61  # Steps. It is a prime, so that it falls on each optimizer of a loop that steps several in turn.
+_BETWEEN_MACHINES = 7  # Times the interval, since a synchronous step there waits for the network.
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Options:
     max_lead: float | None = None
     min_workers: int | None = None
     host_tables: bool = False
+    broadcast_buffers: bool = True
 
     def __post_init__(self) -> None:
         if self.sync_every is not None:
@@ -42,8 +47,8 @@ class Options:
         self.max_lead = _check_lead(self.max_lead)
         if self.merge not in RULES:
             raise ValueError(f"`merge={self.merge!r}` is not a merge rule. Pass one of {', '.join(map(repr, RULES))}.")
-        for name in ("local_copy", "share_optimizer_state", "overlap", "balance", "host_tables"):
-            may_be_none = name not in ("balance", "host_tables")
+        for name in ("local_copy", "share_optimizer_state", "overlap", *_FLAGS):
+            may_be_none = name not in _FLAGS
             if isinstance(value := getattr(self, name), bool | np.bool_):
                 setattr(self, name, bool(value))
             elif value is not None or not may_be_none:
@@ -54,6 +59,17 @@ class Options:
         """Optimizer steps between a worker's exchanges. With overlap, a longer period saves little and costs more."""
         overlaps = has_streams(device) if self.overlap is None else self.overlap
         return self.sync_every or (1 if overlaps else max(1, _STEPS_IN_FLIGHT // workers))
+
+    @property
+    def lead(self) -> float:
+        """The steps that a worker may be ahead of another."""
+        return self.max_lead or _LEAD
+
+    def sync_interval(self, machines: int) -> float:
+        """The steps from one synchronous step to the next. It grows with the lead, and is infinite with it."""
+        if self.lead == math.inf:
+            return math.inf
+        return _SYNC_INTERVAL * math.ceil(self.lead / _LEAD) * (_BETWEEN_MACHINES if machines > 1 else 1)
 
 
 class _NotAnIntegerError(TypeError, ValueError):

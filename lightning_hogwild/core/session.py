@@ -1,7 +1,8 @@
 """One worker's run."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -17,12 +18,13 @@ from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrit
 from lightning_hogwild.core.optim.guards import refusing_ddp
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
-from lightning_hogwild.core.rank_zero import sync_module
 from lightning_hogwild.core.stepping import Stepper
+from lightning_hogwild.core.sync import random_streams
+from lightning_hogwild.core.sync.frozen import level_with_rank_zero
+from lightning_hogwild.core.sync.snapshot import OwnChanges, Snapshot
+from lightning_hogwild.core.sync.synchroniser import Synchroniser
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
-from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
-from lightning_hogwild.core.workers.rng import WorkerRNG
 from lightning_hogwild.core.workers.supervisor import Supervisor
 from lightning_hogwild.core.workers.team import Team
 from lightning_hogwild.core.workers.threads import divided_threads
@@ -43,11 +45,12 @@ class Session:
                 validate(module)
 
     A worker is in one of two states. While **training**, it goes at its own pace, and its updates reach the shared
-    model. At a **meeting point**, all workers hold the same weights in private memory, and all go on with what rank 0
-    holds when it ends. A session begins at one. Every worker must call :meth:`share`, :meth:`start`,
-    :meth:`enter_meeting`, :meth:`broadcast` and :meth:`finish`, since those wait for the others.
+    model. Every so many steps the loop has the workers :meth:`synchronise`. At a **meeting point**, all workers hold
+    the same weights in private memory, and all go on with what rank 0 holds when it ends. A session begins at one.
     """
 
+    stepper: Stepper
+    synchroniser: Synchroniser
     launching = staticmethod(divided_threads)
     """For the process that starts the workers, so that they begin with the right number of threads."""
 
@@ -65,10 +68,11 @@ class Session:
             torch.get_device_module(device).set_device(device)
         self._team = team = team or Team(min_workers=options.min_workers)
         self._devices = team.gather(str(device))
-        self.stats, self._rng = team.stats, WorkerRNG(team.rank, device)
-        self.worker_init_fn = self._rng.worker_init_fn
+        self.stats, self.sync_interval = team.stats, options.sync_interval(team.node.count)
+        self.batches = 0  # Those that this worker has trained at their own step, since the last synchronisation.
+        self._all_batches = 0  # Since the last meeting point.
         self.tickets: Tickets = StoreTickets(team.gather) if team.node.count > 1 else team.control
-        self.training = self.failed = False
+        self.training = self.is_paused = self.failed = False
         self._model: SharedModel | None = None
         self._while_shared = ExitStack()
         self._optimizers: Sequence[Optimizer] = ()
@@ -102,7 +106,7 @@ class Session:
     @property
     def in_meeting(self) -> bool:
         """Whether the others are at the same point in the code, so that a collective will find its partners."""
-        return not (self.training or self.failed)
+        return (self.is_paused or not self.training) and not self.failed
 
     @property
     def has_model(self) -> bool:
@@ -117,54 +121,51 @@ class Session:
     def has_trained(self) -> bool:
         return self._model is not None and self._model.has_trained
 
-    def is_finite(self) -> bool:
-        return not self.model.non_finite.find()
-
-    def weights_on_host(self) -> tuple[dict[int, Tensor], dict[int, int]]:
-        """The shared model's tensors, and the digests of frozen ones. Both are by the id of the module's tensor."""
-        return self.model.on_host(), self.model.digests()
-
     def broadcast(self) -> None:
-        """At a meeting point, gives all workers rank 0's weights."""
+        """At a meeting point, gives all workers rank 0's weights and buffers."""
         self.model.broadcast()
-
-    def use_own_rng(self) -> None:
-        self._rng.use_own()
+        self.synchroniser.take_rank_zeros()
 
     def sync_with_rank_zero(self, module: nn.Module) -> None:
         """Gives every worker's module rank 0's values, and shares nothing."""
-        sync_module(module, self._team)
+        level_with_rank_zero(module, self._team)
 
     def share(self, module: nn.Module) -> None:
         """Makes the shared model from rank 0's module, and gives all workers its values. Call it again if it grows."""
-        initialise = materialise(module) if self._options.host_tables else None
+        options, team = self._options, self._team
+        initialise = materialise(module) if options.host_tables else None
         if self._model is None:
-            self._model = SharedModel(module, self._team, self._options, self._device, self._link.broadcast)
-            self._stepper = Stepper(self._model, self._team, self._foreign, self._optimizer_state)
+            self._model = model = SharedModel(module, team, options, self._device, self._link.broadcast)
+            self.stepper = Stepper(model, team, self._foreign, self._optimizer_state, may_wait=options.lead < math.inf)
+            self.synchroniser = Synchroniser(model, self._link, team, options)
+            self.stepper.before_exchange = self.synchroniser.release_held
             self._while_shared.enter_context(refusing_ddp(module))
         else:
-            self._model.broadcast(with_unsaved_buffers=True)
-        if self._options.host_tables and any(self._team.gather(initialise is not None)):
+            self._model.broadcast()
+        if options.host_tables and any(team.gather(initialise is not None)):
             self._model.write_on_rank_zero(initialise or (lambda: None))
+        self.synchroniser.take_rank_zeros()
 
-    def start(self, optimizers: Sequence[Optimizer], *, own_rng: bool = True, position: int | None = 0) -> None:
-        """Ends a meeting point. Without ``own_rng``, the random streams stay the common ones for now.
-
-        All workers go on from the same ``position``, or with None each from where it was.
-        """
+    def start(self, optimizers: Sequence[Optimizer], position: int = 0) -> None:
+        """Ends a meeting point. All workers call it, and go on from the same ``position``."""
         model, self._optimizers, first = self.model, optimizers, not self.model.has_trained
         self._foreign.start(optimizers, model.module)
         model.start(optimizers, may_overwrite(optimizers, model.module))
-        self._stepper.start(optimizers, position)  # Before the shared state's hooks, which then run first.
-        awake = {name: ref for name, ref in model.refs.items() if name not in model.arena.dormant}
-        self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), awake, model.aliased_names)
-        self._link.start(model.arena, model.refs, model.exchanger.dirty_rows, model.stepped_names)
+        self.synchroniser.take_rank_zeros()
+        self.stepper.start(optimizers, position)  # Before the shared state's hooks, whose updates then lie within.
+        trained = {name: ref for name, ref in model.refs.items() if name not in model.arena.lazy}
+        self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), trained, model.aliased_names)
+        self._link.start(model)
+        self._streams, self.batches, self._all_batches = random_streams.checksums(), 0, 0
         self._team.roll_calls.barrier()  # A fast worker must not train while another still reads the shared model.
         if first:  # The parameters have moved, and the heap would keep their old memory for good.
             return_free_memory()
         self.training = True
-        if own_rng:
-            self._rng.use_own()
+
+    def add_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """While training. Until the next meeting point, each worker keeps their state to itself."""
+        self._foreign.add(optimizers, self.model.module)
+        self.stepper.hooks.add(optimizers)
 
     def announce(self, optimizers: Sequence[Optimizer]) -> None:
         """Rank 0 prints one line that says what is running."""
@@ -174,26 +175,19 @@ class Session:
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
 
-    def begin_batch(self, position: int, on_update: Callable[[], None], *, is_closure: bool) -> None:
-        """For a loop whose batches come out of turn. ``on_update`` runs between an update and its exchange.
+    def step(self, *, optimized: bool = True, in_turn: bool = True) -> None:
+        """Call it after each batch. Weights that are updated without an optimizer's ``step`` are exchanged here."""
+        self.stepper.after_batch(optimized=optimized)
+        self.batches, self._all_batches = self.batches + in_turn, self._all_batches + 1
 
-        ``is_closure``: the batch is trained inside the optimizer's closure.
-        """
-        stepper = self._stepper
-        stepper.position, stepper.on_update, stepper.closure_is_batch = position, on_update, is_closure
-
-    def step(self, *, optimized: bool = True, stepped: Collection[Optimizer] = ()) -> None:
-        """Call it after each batch. It never waits for another worker.
-
-        Local copies are exchanged inside the optimizers' steps, or here if the weights are updated in another way. It
-        then leaves alone the parameters of the optimizers that haven't ``stepped``.
-        """
-        self._stepper.after_batch(optimized=optimized, stepped=stepped)
-        self._team.health.check()
-
-    def mark(self, marks: Marks) -> None:
-        """Call it right after an update. The team's journal shows the marks once that is in the shared model."""
-        self._stepper.mark(marks)
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Around a batch that isn't this worker's at this step. Only its update counts, so no edit counts twice."""
+        self.flush()
+        own = OwnChanges(self.model, self.synchroniser.changed_frozen())
+        yield
+        self.flush()
+        self.restore(own)
 
     def keep_within(self, limit: LeadLimit) -> bool:
         """Waits before a batch while this worker is too far ahead. Returns False if it must go to a roll call first.
@@ -213,19 +207,27 @@ class Session:
         self.stats.waiting += time.perf_counter() - start
         return not team.roll_calls.called
 
-    def flush(self, *, before_meeting: bool = False) -> None:
-        """Brings all of this worker's changes to the shared model, and takes the others'. Waits only for locks.
-
-        ``before_meeting`` lets an edit that the others have yet to make wait for :meth:`enter_meeting`.
-        """
-        self._stepper.flush(may_hold=before_meeting)
+    def flush(self) -> None:
+        """Brings all of this worker's updates to the shared model. It waits only for locks."""
+        self.stepper.flush()
 
     def pull(self) -> None:
         """Readies the module and the optimizers for a checkpoint outside a meeting point. Call it after a flush."""
         self.model.non_finite.scan()  # This checkpoint might replace the last good one.
-        self._stepper.pull()
+        self.stepper.hooks.unwrap()
+        self.stepper.pull()
         self._foreign.before_checkpoint()
         self._optimizer_state.pull()
+
+    def snapshot(self, others: Sequence[Tensor]) -> Snapshot:
+        """Of the module and these tensors. It leaves out the aliases if they are large."""
+        model = self.model
+        trained = model.trained.refs.keys() if model.has_large_aliases else model.trained_names()
+        return Snapshot(model, trained, [*self.synchroniser.frozen_that_changed(), *others])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        with self._foreign.following(self.model):
+            snapshot.restore()
 
     def roll_call(self, report: Callable[[], Report], give_up: Callable[[], object]) -> Decision | None:
         """Waits for all workers, and decides on their reports. Returns None if ``give_up()`` came true before."""
@@ -234,17 +236,39 @@ class Session:
         reports = self._team.roll_calls.report(report, give_up)
         return decide(reports) if reports else None
 
-    def enter_meeting(self) -> None:
-        """Starts a meeting point. Every worker must have flushed, and waited for the others after that."""
-        self._rng.use_common()
-        self.training = False
-        self._stepper.stop()
-        self.model.end_training()
+    def synchronise(self, *, prefers_newest: bool = False) -> None:
+        """Gives all workers the same module. Every worker must have flushed, and waited for the others after that."""
+        self._synchronise(prefers_newest=prefers_newest)
+        self._link.start(self.model)
+        self.model.aliases.after_update(on_trial=self.model.aliases.is_on_trial)
+        self._team.roll_calls.wait_for_all()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a checkpoint, while each worker is at its own position. All must have flushed, and waited after that."""
         self._link.finish()
-        self._optimizer_state.enter_meeting()  # First, so that a rescue has the shared state if the model is refused.
-        with self._foreign.following(self.model), self._stepper.keeping_constraints():
-            self.model.enter_meeting()
+        self.pull()
         self._foreign.enter_meeting()
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+        self._foreign.leave_meeting()
+        self.stepper.hooks.after_batch()
+        self._link.start(self.model)
+        self._team.roll_calls.barrier()
+
+    def enter_meeting(self, *, prefers_newest: bool = False) -> None:
+        """Starts a meeting point. Every worker must have flushed, and waited for the others after that."""
+        self.stepper.hooks.stop()
+        self._synchronise(prefers_newest=prefers_newest)
+        self.training = False
+        self._optimizer_state.enter_meeting()
+        self.model.arena.make_private()
+        self.model.non_finite.scan(own_part=True)
+        self._foreign.enter_meeting()
+        random_streams.level(self._streams, self._all_batches, self.synchroniser.source, self._team)
 
     @contextmanager
     def meeting(self) -> Iterator[None]:
@@ -277,22 +301,21 @@ class Session:
         self._supervisor.record_sigterm()
 
     def release(self) -> None:
-        """Makes the module, the optimizers and the random streams ordinary ones again."""
+        """Makes the module and the optimizers ordinary ones again."""
         model, self._model = self._model, None
         self._while_shared.close()
         # After a CUDA error every use of the device raises again, which would hide the first error.
         ignored = (RuntimeError,) if self.failed else ()
-        with suppress(*ignored):
-            self._rng.use_common()
         self._foreign.release()
         if model is not None:
-            self._stepper.release()
-            del self._stepper  # It holds the model's memory.
+            self.stepper.hooks.stop()
+            del self.stepper, self.synchroniser  # They hold the model's memory.
             with suppress(*ignored):
                 self._link.close()
+                if model.exchanger.is_interrupted:
+                    model.trained.take_shared()
                 model.release()
                 self._optimizer_state.release()
-            model.exchanger.on_release = None
 
     def close(self) -> None:
         """Undoes what the session has changed in this process, but for the current device."""
@@ -301,9 +324,16 @@ class Session:
             dist.destroy_process_group()
 
     def _meet(self) -> None:
-        self.flush(before_meeting=True)
+        self.flush()
         self._team.roll_calls.barrier()
-        self.enter_meeting()
+        self.enter_meeting(prefers_newest=True)
+
+    def _synchronise(self, *, prefers_newest: bool) -> None:
+        start = time.perf_counter()
+        with self._foreign.following(self.model):
+            self.synchroniser.synchronise(self.batches, prefers_newest=prefers_newest)
+        self.batches = 0
+        self.stats.exchanging += time.perf_counter() - start
 
     def _flush_if_training(self) -> None:
         if self.training and self.has_model:

@@ -1,242 +1,214 @@
-"""Runs a worker's exchanges inside its optimizers' steps.
+"""Runs around each optimizer's update, and exchanges what that has changed.
 
-The user's code then comes after each exchange, so a constraint that it applies holds in the next forward pass. And
-whatever changes the weights outside a step is known to be an edit.
+The user's code comes after each exchange, so a constraint that it applies holds in the next forward pass. Whatever it
+changes outside an update is an **edit**, and stays with the worker.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hogwild.core.edits.by_hand import HandUpdates
-from lightning_hogwild.core.edits.constraints import Constraints
-from lightning_hogwild.core.edits.handler import MOMENTS_PER_BATCH, Edits
+from lightning_hogwild.core.copies.exchanger import Group
 from lightning_hogwild.core.model import SharedModel
-from lightning_hogwild.core.optim.foreign import ForeignOptimizers, is_foreign, shows_updates
-from lightning_hogwild.core.optim.guards import refusing_collectives
-from lightning_hogwild.core.optim.hooks import Call, after_gradients, register_first_post_hook, wrapping_step
+from lightning_hogwild.core.optim.foreign import ForeignOptimizers, shows_updates
 from lightning_hogwild.core.optim.state import SharedOptimizerState
+from lightning_hogwild.core.optim.updates import UpdateHooks
+from lightning_hogwild.core.workers.control import Field
+from lightning_hogwild.core.workers.health import WorkerError
 from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.team import Team
 
 _BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients.
+_BATCHES_ON_TRIAL = 2  # With a step. See `TableAliases`.
+_MOST_UPDATES = 512  # In one batch.
 
 
 class Stepper:
-    def __init__(self, model: SharedModel, team: Team, foreign: ForeignOptimizers, state: SharedOptimizerState) -> None:
-        self._model, self._exchanger, self._team = model, model.exchanger, team
+    def __init__(
+        self,
+        model: SharedModel,
+        team: Team,
+        foreign: ForeignOptimizers,
+        state: SharedOptimizerState,
+        *,
+        may_wait: bool,
+    ) -> None:
+        self._model, self._exchanger, self._team, self._may_wait = model, model.exchanger, team, may_wait
         self._foreign, self._state = foreign, state
-        self._edits, self._by_hand = Edits(model, team), HandUpdates(model)
-        self._constraints = Constraints(model, self._edits, team)
-        self.position = 0
-        """The batches before the current one. It tells which of the workers' edits are from the same step."""
+        self.hooks = UpdateHooks(model.module, team, foreign, self._begin_update, self._pause_update, self._end_update)
+        self.position = 0  # The batches before the current one.
         self.on_update: Callable[[], None] = lambda: None
-        self.closure_is_batch = False
-        """Whether an optimizer's closure holds the user's whole step, and so any edits that it makes."""
-        self._optimizers: Sequence[Optimizer] = ()
-        self._have_stepped: set[Optimizer] = set()
-        self._hooks, self._wrappers = ExitStack(), ExitStack()
-        self._is_wrapped = False
-        self._is_training = self._watches = self._is_in_wrapper = self._is_judged = False
-        self._updates_in_batch = self._batches_without_step = self._steps_seen = 0
-        self._has_flushed = True
+        self.before_exchange: Callable[[], None] = lambda: None
+        self.is_synchronous: Callable[[], bool] = lambda: False
+        """Whether the workers will synchronise after the current step."""
+        self.may_update_by_hand = True
+        self._members: WeakKeyDictionary[Optimizer, tuple[object, list[Group], list[Tensor]]] = WeakKeyDictionary()
+        self._updating: list[Group] | None = None  # While their second array holds the weights before an update.
+        self._shows_updates = True
+        self._updates_in_batch = self._batches_with_step = self._batches_without_step = 0
 
-    def start(self, optimizers: Sequence[Optimizer], position: int | None) -> None:
+    def start(self, optimizers: Sequence[Optimizer], position: int) -> None:
         """All workers call it, and then wait for each other."""
-        self.release()
-        self._optimizers, self._is_training, self._has_flushed = optimizers, True, False
-        self._watches = self._model.has_copies and shows_updates(optimizers, self._model.module)
-        self._constraints.put_back()
-        self._edits.start(position)
-        if position is not None:
-            self.position, self._updates_in_batch, self._is_judged = position, 0, False
-        self._wrap()
-        self._hook()
-        if self._watches and not self._by_hand.are_found:
-            self._by_hand.before_batch()
-            self._edits.open()
+        self.position, self._updates_in_batch = position, 0
+        self._team.control.set(Field.HANDED_IN, 0)
+        self._model.aliases.after_update(on_trial=self._is_on_trial)
+        self._members.clear()
+        self._shows_updates = shows_updates(optimizers, self._model.module)
+        self.hooks.start(optimizers)
 
-    def after_batch(self, *, optimized: bool, stepped: Collection[Optimizer]) -> None:
-        self._model.after_batch(optimized=optimized)
+    def after_batch(self, *, optimized: bool) -> None:
         if optimized and not self._updates_in_batch:
-            self._after_batch_without_step(stepped)
+            self._after_batch_without_step()
+        if optimized:
+            self._model.non_finite.after_step()
+        self._batches_with_step += self._updates_in_batch > 0
         self.position, self._updates_in_batch = self.position + 1, 0
-        if self._is_training and not self._is_wrapped:
-            self._wrap()
+        self.hooks.after_batch()
 
     def mark(self, marks: Marks) -> None:
         self._exchanger.mark(marks, is_counted=self._updates_in_batch > 0)
 
-    def flush(self, *, may_hold: bool) -> None:
-        """With ``may_hold``, a jump may wait for the other workers until :meth:`stop`."""
-        self._model.after_batch(optimized=False)
-        if not self._has_flushed:
-            self._has_flushed, self._steps_seen = True, self._exchanger.steps_in_view
-        if self._by_hand.are_suspected:
-            self._edits.stop_watching()
-        with self._timed(), self._foreign.following(self._model), self._edits.flushing(may_hold=may_hold):
-            self._exchanger.flush()
+    def flush(self) -> None:
+        """Brings every step to the shared model, and leaves the parameters as they are."""
+        exchanger, groups = self._exchanger, self._exchanger.groups
+        if self._updating is not None:  # The optimizer has raised.
+            exchanger.is_interrupted, groups = True, [group for group in groups if group not in self._updating]
+        elif self._batches_without_step and self._updates_by_hand(is_due=True):
+            self._take_all_changes()
+        else:
+            self._model.check_aliases()
+        with self._timed(), self._foreign.following(self._model):
+            exchanger.hand_in(groups)
         self._state.exchange()
 
     def pull(self) -> None:
-        """Takes the shared model's values for a checkpoint. Call it after a flush."""
-        if self._edits.holds_jump:
-            self.flush(may_hold=False)
-        self._unwrap()  # Some optimizers save all their attributes.
-        steps = self._exchanger.steps + self._team.journal.others_steps()
-        keeps = not self._exchanger.is_interrupted and self._constraints.is_fresh(self._steps_seen, steps)
-        with self._foreign.following(self._model), self._edits.flushing(may_hold=False, keeps_constrained=keeps):
-            self._exchanger.pull(training=True)
-
-    def stop(self) -> None:
-        """Call it when all workers have flushed."""
-        self.release()
-        if self._edits.holds_jump:
-            self.flush(may_hold=False)
-        self._edits.stop_watching()  # What a meeting point changes is no edit.
-
-    def keeping_constraints(self) -> AbstractContextManager[None]:
-        return self._constraints.keeping(self._steps_seen)
-
-    def release(self) -> None:
-        self._is_training = False
-        self._hooks.close()
-        self._unwrap()
+        """Brings the others' updates into the parameters that have no edits. Call it after a flush."""
+        trained = self._model.trained
+        with self._foreign.following(self._model):
+            if self._exchanger.is_interrupted:
+                trained.take_shared()
+            else:
+                trained.catch_up(self._exchanger.groups, but_for=trained.edited())
 
     @property
-    def _moment(self) -> int:
-        """An even number. A flush takes the odd one after it."""
-        return self.position * MOMENTS_PER_BATCH + min(2 + 2 * self._updates_in_batch, MOMENTS_PER_BATCH - 2)
+    def _is_on_trial(self) -> bool:
+        return self._batches_with_step < _BATCHES_ON_TRIAL
 
-    def _hook(self) -> None:
-        parameters, owners = list(self._model.module.parameters()), {}
-        for optimizer in self._optimizers if self._watches else ():
-            # SAM has other methods than `step`, which end in that of the optimizer that it wraps.
-            inner = vars(optimizer).values() if is_foreign(optimizer, parameters) else [optimizer]
-            owners.update(
-                {one: optimizer for one in inner if isinstance(one, Optimizer) and not is_foreign(one, parameters)}
-            )
-        for one, owner in owners.items():
-            self._hooks.enter_context(one.register_step_pre_hook(self._pre_hook))
-            self._hooks.enter_context(register_first_post_hook(one, partial(self._post_hook, owner)))
+    def _updates_by_hand(self, *, is_due: bool) -> bool:
+        """As by ``p -= rate * p.grad``. That can't be told from an edit, so a batch's whole change is its step."""
+        if self._batches_with_step or self._updates_in_batch:
+            return False
+        return not self._shows_updates or (self.may_update_by_hand and is_due)
 
-    def _wrap(self) -> None:
-        """Optimizers that aren't torch's own may have no hooks, or run them twice."""
-        self._is_wrapped, parameters = True, list(self._model.module.parameters())
-        for optimizer in (one for one in self._optimizers if is_foreign(one, parameters)):
-            self._wrappers.enter_context(refusing_collectives(optimizer, self._team))
-            if self._watches:
-                run_step = partial(self._run_step, optimizer)
-                self._wrappers.enter_context(wrapping_step(optimizer, run_step, self._run_closure))
+    def _groups_of(self, optimizer: Optimizer) -> list[Group]:
+        """It gives a local copy to each frozen parameter that has got a gradient."""
+        model = self._model
+        key = sum(len(group["params"]) for group in optimizer.param_groups), len(self._exchanger.groups)
+        known, groups, frozen = self._members.get(optimizer, (None, [], []))
+        if known != key or any(tensor.grad is not None or tensor.requires_grad for tensor in frozen):
+            own = [tensor for tensor in self.hooks.written_by(optimizer) if id(tensor) in model.by_id]
+            trained = model.trained_names()
+            frozen = [tensor for tensor in own if model.by_id[id(tensor)].name not in trained]
+            thawed = dict.fromkeys(model.by_id[id(t)] for t in frozen if t.grad is not None or t.requires_grad)
+            model.add(list(thawed), [optimizer])
+            frozen = [tensor for tensor in frozen if model.by_id[id(tensor)] not in thawed]
+            groups = list(dict.fromkeys(filter(None, (model.trained.group_of.get(id(tensor)) for tensor in own))))
+            self._members[optimizer] = (key[0], len(self._exchanger.groups)), groups, frozen
+        return groups
 
-    def _unwrap(self) -> None:
-        self._is_wrapped = False
-        self._wrappers.close()
-
-    def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        return None if self._is_in_wrapper else after_gradients(self._before_update, args, kwargs)
-
-    def _post_hook(self, owner: Optimizer, *_: Any) -> None:
-        if not self._is_in_wrapper:
-            self._after_update(owner)
-
-    # A compiled `optimizer.step` would trace the next four.
-
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _run_step(self, optimizer: Optimizer, step: Call, has_closure: bool) -> Any:
-        """Such an optimizer may move the weights before it calls the closure, as SAM does, and that is no edit."""
-        if self._is_in_wrapper or not self._is_training:
-            return step()
-        self._edits.close()
-        if not (has_closure and self.closure_is_batch):
-            self._before_update()
-        self._is_in_wrapper = True
-        try:
-            result = step()
-        finally:
-            self._is_in_wrapper = False
-        self._after_update(optimizer)
-        return result
-
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _run_closure(self, closure: Call) -> Any:
-        if self._is_training and not self._is_judged:
-            self._edits.open()
-        loss = closure()
-        self._before_update()
-        return loss
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_update(self) -> None:
-        if self._is_training and not self._is_judged:
-            start, self._is_judged = time.perf_counter(), True
-            self._edits.close()
-            self._edits.judge(self._moment)
-            self._count_watching(start)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_update(self, optimizer: Optimizer) -> None:
-        if not self._is_training:
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        if self._updating is not None:
             return
-        if not self._is_judged:  # The closure was never called.
-            self._before_update()
-        self._is_judged = False
-        self._have_stepped.add(optimizer)
-        self._by_hand.rule_out()
-        self._batches_without_step = 0
+        model = self._model
+        with self._timed():
+            model.check_aliases()
+            if any(group.is_in_flight for group in self._groups_of(optimizer)):
+                with self._foreign.following(model):
+                    self._exchanger.finish(self._groups_of(optimizer))
+            self._updating = self._groups_of(optimizer)
+            model.aliases.before_update(model.row_wise)
+            for part in (part for group in self._updating for part in group.parts):
+                part.before_update()
+
+    def _pause_update(self, optimizer: Optimizer) -> None:
+        """The user's code is about to run."""
+        if self._updating is not None:
+            overwritten = self._foreign.overwritten
+            with self._timed(), self._exchanger.exchanging():
+                for part in (part for group in self._updating for part in group.parts):
+                    # Such an optimizer erases the user's edits, and that is no step.
+                    part.after_update(with_edits=bool(overwritten) and id(part.refs[0].tensor) in overwritten)
+            self._updating = None
+            self._model.aliases.after_update(on_trial=self._is_on_trial)
+
+    def _end_update(self, optimizer: Optimizer) -> None:
+        if (groups := self._updating) is None:
+            return
+        self._foreign.after_step(optimizer)
+        self._pause_update(optimizer)
         self.on_update()
-        self._updates_in_batch += 1
-        # The parameters of an optimizer that is never stepped go along, in case they are trained by hand.
-        idle = set(self._optimizers) - self._have_stepped if self._exchanger.steps > _BATCHES_BEFORE_IDLE else ()
-        self._exchange({optimizer, *idle})
-        start = time.perf_counter()
-        self._edits.open()
-        self._count_watching(start)
+        self._updates_in_batch, self._batches_without_step = self._updates_in_batch + 1, 0
+        self._exchange(groups)
 
-    def _after_batch_without_step(self, stepped: Collection[Optimizer]) -> None:
-        """The worker may be updating its weights by hand, or only using them, as an actor does."""
-        edits, by_hand = self._edits, self._by_hand
+    def _after_batch_without_step(self) -> None:
         self._batches_without_step += 1
-        if self._watches:
-            by_hand.after_batch_without_step()
-        if by_hand.are_found or not self._watches:
-            edits.stop_watching()
-            if self._model.has_copies:
-                edits.judge(self._moment)
-            self._exchange(stepped)
+        is_idle = self._batches_without_step >= _BATCHES_BEFORE_IDLE
+        if self._updates_by_hand(is_due=is_idle):
+            self._take_all_changes()
+            self._foreign.after_step(None)
+            self._exchange(self._exchanger.groups)
+            with self._foreign.following(self._model):
+                self._exchanger.finish(self._exchanger.groups)
+        elif is_idle:  # It only uses the weights, as an actor does.
+            self.flush()
+            self.pull()
+
+    def _take_all_changes(self) -> None:
+        self._model.check_aliases()
+        with self._timed(), self._exchanger.exchanging():
+            for part in (part for group in self._exchanger.groups for part in group.parts):
+                part.after_update(with_edits=True)
+
+    def _exchange(self, groups: list[Group]) -> None:
+        model, due = self._model, self._exchanger.count_step(groups)
+        self.before_exchange()
+        if not self._foreign.can_judge():
             return
-        if by_hand.are_suspected or (edits.measures and self._batches_without_step < _BATCHES_BEFORE_IDLE):
-            self._exchanger.count_step(stepped)  # The user's constraints wouldn't follow an exchange here.
-        else:
-            edits.close()
-            edits.judge(self._moment)
-            self._exchange(stepped)
-            edits.open()
-        by_hand.before_batch()
-
-    def _exchange(self, stepped: Collection[Optimizer]) -> None:
-        self._has_flushed = False
-        self._foreign.after_step(stepped)
-        lanes, edits = self._exchanger.count_step(stepped), self._edits
-        if (lanes or edits.has_news(stepped)) and self._foreign.can_judge(self._model):
+        if self._may_wait and (model.aliases.is_on_trial or self.is_synchronous()):
             with self._timed():
-                with self._foreign.following(self._model):
-                    has_ended = self._exchanger.advance(lanes, edits.calm)
-                    if edits.has_news(stepped):
-                        edits.after_exchange(stepped)
-                if has_ended:
-                    self._state.exchange()
-        edits.leave_to_optimizers(self._foreign.copied_parameters())
+                self._exchanger.hand_in(groups)
+                self._state.exchange()
+            self._wait_for_the_others_updates()
+            with self._timed(), self._foreign.following(model):
+                model.trained.catch_up(groups)
+        elif due or not groups:
+            with self._timed():
+                with self._foreign.following(model):
+                    self._exchanger.start(due)
+                self._state.exchange()
 
-    def _count_watching(self, start: float) -> None:
-        stats, seconds = self._team.stats, time.perf_counter() - start
-        stats.exchanging += seconds
-        stats.watching += seconds
+    def _wait_for_the_others_updates(self) -> None:
+        """On this machine. An edit that follows is then made to the same weights in every worker."""
+        team, position, start = self._team, self.position, time.perf_counter()
+        clock = position * _MOST_UPDATES + min(self._updates_in_batch + 1, _MOST_UPDATES - 1)
+        team.control.set(Field.HANDED_IN, clock)
+
+        def awaited() -> list[int]:
+            clocks, positions = team.control.column(Field.HANDED_IN), team.journal.positions()
+            training = (rank for rank in team.roll_calls.absent() if rank in team.node.members)
+            return [rank for rank in training if clocks[rank] < clock and positions[rank] <= position]
+
+        calls = team.roll_calls
+        with suppress(WorkerError):  # It comes again when the batch has ended, which leaves the module whole.
+            team.health.wait_while(
+                awaited, lambda: calls.called or calls.stuck_in_collective(), "in a synchronous step"
+            )
+        team.stats.waiting += time.perf_counter() - start
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

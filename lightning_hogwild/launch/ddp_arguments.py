@@ -1,10 +1,14 @@
-"""DDPStrategy's own arguments, for those who change only the name of the class."""
+"""DDP's own arguments and methods, for those who change only the name of the class."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
 from difflib import get_close_matches
 from inspect import signature
+from typing import Any
 
-# These tune how DDP reduces gradients and copies buffers. Hogwild does neither, and is right without them.
+from lightning_hogwild.launch.patching import replaced
+
+# Hogwild follows the two for buffers. The others tune how DDP reduces gradients, and it is right without them.
 _HARMLESS = """find_unused_parameters static_graph gradient_as_bucket_view bucket_cap_mb bucket_cap_mb_list
     broadcast_buffers forward_sync_buffers check_reduction init_sync skip_all_reduce_unused_params batched_grad_copy
     dim""".split()  # noqa: SIM905
@@ -30,3 +34,17 @@ def check_ddp_arguments(arguments: Mapping[str, object], strategy: type) -> None
             close = get_close_matches(name, [*signature(strategy).parameters, *_HARMLESS], n=1)
             hint = f" Did you mean `{close[0]}`?" if close else ""
             raise TypeError(f"HogwildStrategy got an unexpected keyword argument {name!r}.{hint}")
+
+
+def broadcasts_buffers(arguments: Mapping[str, Any]) -> Any:
+    """``forward_sync_buffers`` is torch's newer name for it."""
+    given = (arguments.get(name) for name in ("forward_sync_buffers", "broadcast_buffers"))
+    return next((value for value in given if value is not None), True)
+
+
+def accepting_no_sync(module: object) -> ExitStack:
+    """Gives the module DDP's ``no_sync``, until the result is closed. There is no all-reduce to put off."""
+    stack = ExitStack()
+    if not hasattr(module, "no_sync"):
+        stack.enter_context(replaced(module, "no_sync", nullcontext))
+    return stack

@@ -19,8 +19,9 @@ class Workers:
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         for suffix, method in {"": None, "_spawn": "spawn", "_fork": "fork", "_notebook": "fork"}.items():
-            name, description = f"hogwild{suffix}", "Asynchronous training of one shared model"
-            strategy_registry.register(name, cls, description=description, override=True, start_method=method)
+            for prefix in ("", "ddp_"):  # Some libraries shard their data only if the name has "ddp" in it.
+                name, description = f"{prefix}hogwild{suffix}", "Asynchronous training of one shared model"
+                strategy_registry.register(name, cls, description=description, override=True, start_method=method)
 
     @property
     def parallel_devices(self) -> list[torch.device] | None:

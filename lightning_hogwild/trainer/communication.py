@@ -1,9 +1,11 @@
-"""The strategy's collectives. Inside a training step, all but ``all_gather`` stay within the worker."""
+"""The strategy's collectives. Inside a training step the user's are real, and Lightning's stay within the worker."""
 
 import pickle
+import sys
 import warnings
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
@@ -13,6 +15,9 @@ from lightning_hogwild.trainer.collectives import all_ranks_match, combine, gath
 from lightning_hogwild.trainer.epoch.survival import refuse_collectives_in_steps
 from lightning_hogwild.trainer.private.launching import LaunchHooks
 from lightning_hogwild.trainer.run import Run
+
+_LIBRARIES = ("lightning", "lightning_fabric", "pytorch_lightning", "lightning_hogwild")
+_COLLECTIVES = "`self.all_gather`, or the strategy's `broadcast`, `reduce` or `barrier`,"
 
 
 class Communication(LaunchHooks):
@@ -32,7 +37,7 @@ class Communication(LaunchHooks):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._on_its_own:
+        if self._on_its_own and not self._is_users_call():
             return
         if survivors := self._survivors:
             survivors.gather(None)
@@ -41,7 +46,7 @@ class Communication(LaunchHooks):
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        if self._on_its_own or not dist.is_initialized():
+        if not dist.is_initialized() or (self._on_its_own and not self._is_users_call()):
             return obj
         message: Any = dumps(obj) if self.global_rank == src else None
         if survivors := self._survivors:
@@ -53,8 +58,11 @@ class Communication(LaunchHooks):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._on_its_own:
+        if self._on_its_own and not self._is_users_call():
             return bool(decision)
+        if self._on_its_own:
+            count = int(super().reduce(torch.tensor(int(decision), device=self.root_device), None, "sum"))
+            return count == self.world_size if all else count > 0
         if survivors := self._survivors:
             answers = survivors.gather(bool(decision))
             return False not in answers if all else True in answers
@@ -62,12 +70,15 @@ class Communication(LaunchHooks):
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if self._on_its_own:
+        if self._on_its_own and not self._is_users_call():
             self._warn_of_own_sum(reduce_op)
-        if self._on_its_own or not isinstance(tensor, Tensor):
+            return tensor
+        if not isinstance(tensor, Tensor):
             return tensor
         if isinstance(reduce_op, str) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
             tensor = tensor * 1.0  # Lightning would round the mean down.
+        if self._on_its_own:
+            return super().reduce(tensor, group, reduce_op)
         if (parts := self._gather_unless_plain(tensor, group)) is None:
             if not (self._run and group is None and tensor.numel() == 1 and _is_sum(reduce_op)):
                 return super().reduce(tensor, group, reduce_op)
@@ -90,6 +101,15 @@ class Communication(LaunchHooks):
             return stack_or_join(parts)
         return super().all_gather(tensor, group, sync_grads)
 
+    def _is_users_call(self) -> bool:
+        """Of the method that asks, inside a batch. Lightning calls these in every step, and would hold the workers."""
+        run, caller = self._run, sys._getframe(2).f_globals.get("__name__", "")
+        assert run is not None
+        is_in_batch = run.driver.loop.is_in_batch and run.driver.checkpoints.together is None and not run.session.failed
+        if is_users := is_in_batch and caller.partition(".")[0] not in _LIBRARIES:
+            self._allow_lock_step(run.team)
+        return is_users
+
     def _gather_unless_plain(self, tensor: Tensor, group: Any) -> list[Tensor] | None:
         """The workers' tensors, or None if all ranks are there with the same shape, and a plain collective will do."""
         if group is not None and group is not dist.group.WORLD:
@@ -106,9 +126,9 @@ class Communication(LaunchHooks):
         if _is_sum(reduce_op) and is_users and not self._warned_of_sum and self.is_global_zero:
             self._warned_of_sum = True
             warnings.warn(
-                "`strategy.reduce` inside a training step stays within the worker, so this sum holds only rank 0's "
-                "part, and so does a sum that is logged for each step with `sync_dist=True`. Multiply by "
-                "`trainer.world_size`, add up at epoch end, or use `self.all_gather`, which makes the workers wait.",
+                "A value that is logged for each step stays within the worker, even with `sync_dist=True`, so this sum "
+                "holds only rank 0's part. Multiply by `trainer.world_size`, add up at epoch end, or log the result of "
+                "`strategy.reduce`, which makes the workers wait.",
                 stacklevel=1,
             )
 
@@ -116,14 +136,14 @@ class Communication(LaunchHooks):
         refuse_collectives_in_steps(team, is_certain=True)
         if self._options.balance:
             raise RuntimeError(
-                "`self.all_gather` inside a training step needs every worker in the same step, and with "
-                "`balance=True` they run different numbers of steps. Pass `balance=False`, or gather at epoch end."
+                f"{_COLLECTIVES} inside a training step needs every worker in the same step, and with "
+                "`balance=True` they run different numbers of steps. Pass `balance=False`, or move it to epoch end."
             )
         if not self._warned_of_lock_step and self.is_global_zero:
             self._warned_of_lock_step = True
             warnings.warn(
-                "`self.all_gather` inside a training step makes Hogwild's workers wait for each other, as under DDP. "
-                "If the loss doesn't need it, gather at epoch end.",
+                f"{_COLLECTIVES} inside a training step makes Hogwild's workers wait for each other, as under DDP. "
+                "If the loss doesn't need it, move it to epoch end.",
                 stacklevel=1,
             )
 

@@ -71,6 +71,7 @@ class Progress:
     latest_rates: Notice  # What hooks last set on any worker. One that was ahead may have set more.
     repeated: int = 0  # The batches that are in the weights but count as untrained.
     skipped: int = 0  # Those that count as trained but aren't in the weights.
+    held: dict[str, Tensor] = field(default_factory=dict)  # Updates that the edited parameters get in the next step.
 
     @property
     def all_finished(self) -> bool:

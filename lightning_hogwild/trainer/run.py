@@ -76,7 +76,7 @@ class Run:
         if self.session.has_model:
             self.driver.remember_collectives()
             self.driver.stages.compute_own_metrics()
-            rescue(self._trainer, self.session, self.team, self.driver.checkpoints)
+            rescue(self._trainer, self.session, self.team, self.driver.checkpoints, is_whole=self.driver.is_whole)
         atexit.register(end_children, self._children)
         return error
 

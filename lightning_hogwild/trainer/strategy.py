@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_hogwild import tables
 from lightning_hogwild.core import Options, Roster, Session
 from lightning_hogwild.launch import settings
 from lightning_hogwild.launch.children import end_children, fork_errors_explained, on_cpu, outliving_children
-from lightning_hogwild.launch.ddp_arguments import check_ddp_arguments
+from lightning_hogwild.launch.ddp_arguments import accepting_no_sync, broadcasts_buffers, check_ddp_arguments
 from lightning_hogwild.launch.processes import Workers, init_process_group
 from lightning_hogwild.trainer.communication import Communication
 from lightning_hogwild.trainer.data import loaders
@@ -36,7 +36,7 @@ from lightning_hogwild.trainer.saving.format import add_progress, read_progress
 
 
 class HogwildMixin(Workers, Communication, Placement):
-    """Trains one model with several workers that never wait for each other inside a step.
+    """Trains one model with several workers that share their optimizers' updates, and seldom wait for each other.
 
     Each worker trains a local copy, and exchanges its change with a model in shared memory. CPU workers update sparse
     tables there directly, without locks (Niu et al. 2011, "Hogwild!"). A step means what it means under DDP, but
@@ -58,8 +58,8 @@ class HogwildMixin(Workers, Communication, Placement):
         balance: Whether workers claim batches as they become free, instead of each having a shard.
         overlap: Whether an exchange runs beside the next step, whose gradient then misses its result. None overlaps
             on devices that have streams, such as GPUs. True delays the result in the same way on any device.
-        max_lead: The steps that a worker may be ahead of another, or ``math.inf``. None sets a limit on shards that
-            you made, and none on data that Lightning shuffled and dealt.
+        max_lead: The steps that a worker may be ahead of another, or ``math.inf``. None is 8, and less near a meeting
+            point on shards that you made. With ``math.inf`` nobody waits between meeting points.
         min_workers: Training goes on after a worker's death while this many are left. None is all of them.
         host_tables: Whether sparse ``nn.Embedding`` and ``nn.EmbeddingBag`` layers stay in shared host memory, with
             their optimizer state, while the rest of the model is on the devices.
@@ -69,10 +69,11 @@ class HogwildMixin(Workers, Communication, Placement):
         checkpoint_io: As for DDPStrategy.
         precision_plugin: As for DDPStrategy.
         process_group_backend: The backend for meeting points and your own collectives. None is gloo.
-        timeout: The limit for one collective. Waiting for a slow worker doesn't count against it. With
+        timeout: The limit for one collective, and for a worker that others wait for to finish a batch. With
             ``min_workers``, a worker that makes no progress for this long counts as dead.
         start_method: "popen", "spawn", "fork" or "forkserver". None forks in a notebook, and is "popen" elsewhere.
-        ddp_arguments: Those that only tune DDP, such as ``find_unused_parameters``, are ignored. The rest are refused.
+        ddp_arguments: ``broadcast_buffers`` is as for DDP. Those that only tune DDP, such as
+            ``find_unused_parameters``, are ignored. The rest are refused.
     """
 
     strategy_name = "hogwild"
@@ -113,6 +114,7 @@ class HogwildMixin(Workers, Communication, Placement):
             max_lead,
             min_workers,
             host_tables,
+            broadcasts_buffers(ddp_arguments),
         )
         self._method, self._collective_timeout = settings.choose_start_method(start_method), timeout
         self._has_started: Any = None  # A flag for the launcher, which from then on lets workers die.
@@ -120,6 +122,7 @@ class HogwildMixin(Workers, Communication, Placement):
         self._rescued: Progress | None = None  # For the checkpoints of `on_exception`, which comes after the run.
         self._trainer: Any = None  # While this process is a worker.
         self._owns_lone_group = False
+        self._no_sync: ExitStack | None = None
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -210,6 +213,7 @@ class HogwildMixin(Workers, Communication, Placement):
 
     @override
     def configure_ddp(self) -> None:
+        self._no_sync = accepting_no_sync(self._module)
         if self._session and self.lightning_module is not None:
             settings.check_layers(self.lightning_module)
             self._session.share(self.lightning_module)
@@ -218,7 +222,9 @@ class HogwildMixin(Workers, Communication, Placement):
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         settings.check_optimizers(self.optimizers, self.world_size)
-        if self._session and self._session.has_model and not self._session.has_trained:
+        if self._session and self._session.training:
+            self._session.add_optimizers(self.optimizers)
+        elif self._session and self._session.has_model and not self._session.has_trained:
             self._session.announce(self.optimizers)
 
     @override
@@ -228,6 +234,9 @@ class HogwildMixin(Workers, Communication, Placement):
 
     @override
     def teardown(self) -> None:
+        if self._no_sync:
+            self._no_sync.close()
+        self._no_sync = None
         if self._session:
             self._session.release()
         super().teardown()
@@ -255,12 +264,11 @@ class HogwildMixin(Workers, Communication, Placement):
             if (sampler := self._run.samplers.of(dataloader)) is not None:
                 loaders.remove_padding(sampler)
             dataloader = for_balance(dataloader, module)
-        loaders.vary_worker_seeds(dataloader, self._run.session.worker_init_fn)
         return dataloader
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._run and self._run.team.health.may_lose_workers:
+        if self._run:
             self._run.team.health.check()
         return super().predict_step(*args, **kwargs)
 

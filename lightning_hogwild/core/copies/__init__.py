@@ -1,1 +1,1 @@
-"""How a module's tensors are tied to the shared model: as aliases or as local copies. Start at ``model``."""
+"""How trained parameters reach the shared model: as aliases or through local copies. Start at ``exchanger``."""

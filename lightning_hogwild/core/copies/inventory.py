@@ -1,7 +1,5 @@
-"""Finds the tensors of a module that belong in the shared model, and notices when user code moves them."""
+"""Finds the parameters of a module that belong in the shared model."""
 
-import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,37 +12,18 @@ from lightning_hogwild.core.memory.arena import TensorSpec
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class TensorRef:
-    """Where a module keeps a parameter or a buffer."""
-
     name: str
-    store: dict[str, Tensor]
-    key: str
-    is_parameter: bool
+    tensor: Tensor
     sparse: bool = False  # Whether a layer that uses it gives it sparse gradients.
+    has_max_norm: bool = False  # Whether such a layer writes to it in the forward pass.
     views: list[Tensor] = field(default_factory=list)
     """Other parameters over the same memory, such as a transposed view."""
 
     @property
-    def tensor(self) -> Tensor:
-        return self.store[self.key]
-
-    @property
-    def is_trainable(self) -> bool:
-        """Whether it could have gradients, whatever ``requires_grad`` says at this moment."""
-        return self.is_parameter and (self.tensor.is_floating_point() or self.tensor.is_complex())
-
-    @property
     def is_frozen(self) -> bool:
-        return self.is_trainable and not self.tensor.requires_grad
-
-    @property
-    def is_statistic(self) -> bool:
-        return self.key in ("running_mean", "running_var")
-
-    def holds(self, tensor: Tensor) -> bool:
-        return self.store.get(self.key) is tensor
+        return not any(one.requires_grad for one in (self.tensor, *self.views))
 
     def point_at(self, memory: Tensor) -> None:
         """Moves the tensor to ``memory``, which has its dense layout. Whoever holds the tensor object follows."""
@@ -53,27 +32,11 @@ class TensorRef:
             view.data = memory.as_strided(view.shape, view.stride())
 
 
-class MoveDetector:
-    """Tells whether tensors are all still where they are now. A Python loop would show in a deep model's step."""
-
-    def __init__(self, refs: Sequence[TensorRef]) -> None:
-        self._stores, self._keys = [ref.store for ref in refs], [ref.key for ref in refs]
-        self._tensors = [ref.tensor for ref in refs]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-
-    def nothing_moved(self) -> bool:
-        found = map(dict.get, self._stores, self._keys)
-        same = all(map(operator.is_, found, self._tensors))
-        return same and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-
-
-def raise_moved(ref: TensorRef, tied: Tensor) -> NoReturn:
-    remedy = "Change it in place (`p.data.copy_(new)`), or in a hook between epochs."
-    if ref.holds(tied):
-        remedy += " If its shape and type stay the same, it works with `local_copy=None` or `local_copy=True`."
+def raise_moved(name: str, remedy: str = "") -> NoReturn:
     raise RuntimeError(
-        f"The parameter '{ref.name}' was moved or replaced inside a training step, by `.to()`, `p.data = ...` or "
-        f"the like, so its updates no longer reach the shared model. {remedy}"
+        f"The parameter '{name}' was moved or replaced inside a training step, by `.to()`, `p.data = ...` or the like, "
+        "so its updates no longer reach the shared model. Change it in place (`p.data.copy_(new)`), or in a hook "
+        f"between epochs. {remedy}".rstrip()
     )
 
 
@@ -81,70 +44,68 @@ def ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def find_tensors(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, TensorRef]:
-    """Every parameter and persistent buffer once, by its first name.
+def is_strided(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
 
-    Left out are those that DDP is told to ignore, lazy ones without a shape, empty parameters, sparse buffers, and
-    those of :func:`find_opaque`.
+
+def find_parameters(module: nn.Module, *, refuse_lazy: bool = False) -> dict[str, TensorRef]:
+    """Every parameter that could be trained, once, by its first name.
+
+    Left out are those that DDP is told to ignore, and lazy, empty, integer and quantised ones.
     """
     ignored = ignored_names(module)
     refs: dict[int, TensorRef] = {}
     layer: Any
     for prefix, layer in module.named_modules():
         sparse = isinstance(layer, _TABLES) and layer.sparse
-        for store, is_parameter in ((layer._parameters, True), (layer._buffers, False)):
-            for key, tensor in store.items():
-                name, lazy = f"{prefix}.{key}" if prefix else key, nn.parameter.is_lazy(tensor)
-                if lazy and is_parameter and refuse_lazy:
-                    raise ValueError(
-                        f"Hogwild can't share the lazy parameter '{name}', which has no shape yet. "
-                        "Run one forward pass on an example batch in the module's `setup` hook."
-                    )
-                if tensor is None or lazy or name in ignored or key in layer._non_persistent_buffers_set:
-                    continue
-                if is_opaque(tensor):
-                    _require_frozen(name, tensor)
-                elif tensor.layout == torch.strided and (tensor.numel() or not is_parameter):
-                    refs.setdefault(id(tensor), TensorRef(name, store, key, is_parameter)).sparse |= sparse
-                elif tensor.layout != torch.strided and is_parameter:
-                    raise ValueError(
-                        f"Hogwild can't share the parameter '{name}', whose layout is {tensor.layout}. "
-                        "Make it dense; its gradients may stay sparse."
-                    )
-    views = _attach_views([ref for ref in refs.values() if ref.is_parameter])
+        for name, tensor in layer.named_parameters(prefix, recurse=False):
+            if refuse_lazy and nn.parameter.is_lazy(tensor):
+                raise ValueError(
+                    f"Hogwild can't share the lazy parameter '{name}', which has no shape yet. "
+                    "Run one forward pass on an example batch in the module's `setup` hook."
+                )
+            if name not in ignored and not nn.parameter.is_lazy(tensor) and _can_merge(name, tensor):
+                ref = refs.setdefault(id(tensor), TensorRef(name, tensor))
+                ref.sparse |= sparse
+                ref.has_max_norm |= sparse and layer.max_norm is not None
+    views = _attach_views(list(refs.values()))
     return {ref.name: ref for ref in refs.values() if ref.name not in views}
 
 
-def find_opaque(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers that can't be merged, such as quantised weights."""
-    ignored = ignored_names(module)
-    tensors = (*module.named_parameters(), *module.named_buffers())
-    return {name: tensor for name, tensor in tensors if name not in ignored and is_opaque(tensor)}
-
-
 def fingerprint(module: nn.Module) -> list[object]:
-    """All that :func:`find_tensors` and the ties depend on. It is much quicker to compare than they are to make."""
-    ignored = ignored_names(module)
-    found: list[object] = [ignored]
-    for name, layer in module.named_modules():
-        found.append((name, isinstance(layer, _TABLES) and layer.sparse))
-        for store in (layer._parameters, layer._buffers):
-            found += (
-                (id(store), key, id(t), t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad)
-                if t is not None and not (nn.parameter.is_lazy(t) or is_opaque(t)) and t.layout == torch.strided
-                else (key, id(t), getattr(t, "requires_grad", None))
-                for key, t in store.items()
-                if key not in layer._non_persistent_buffers_set and f"{name}.{key}".lstrip(".") not in ignored
-            )
+    """All that :func:`find_parameters` and the ties depend on. It is much quicker to compare than they are to make."""
+    found: list[object] = [
+        ignored_names(module),
+        [getattr(layer, "sparse", None) is True for layer in module.modules()],
+    ]
+    for name, t in module.named_parameters():
+        place = (t.data_ptr(), t.shape, t.stride(), t.dtype) if is_strided(t) and not is_opaque(t) else ()
+        found.append((name, id(t), t.requires_grad, place))
     return found
 
 
-def _require_frozen(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad:
+def _can_merge(name: str, tensor: Tensor) -> bool:
+    """Raises for a parameter that would be trained wrongly."""
+    if is_opaque(tensor):
+        if tensor.requires_grad:
+            raise ValueError(
+                f"Hogwild can't train the parameter '{name}', a {type(tensor).__name__}, whose elements can't be "
+                "merged. Freeze it with `requires_grad_(False)` and train an adapter beside it, or pass "
+                "`strategy='ddp'`."
+            )
+        return False
+    if tensor.layout != torch.strided:
         raise ValueError(
-            f"Hogwild can't train the parameter '{name}', a {type(tensor).__name__}, whose elements can't be merged. "
-            "Freeze it with `requires_grad_(False)` and train an adapter beside it, or pass `strategy='ddp'`."
+            f"Hogwild can't share the parameter '{name}', whose layout is {tensor.layout}. "
+            "Make it dense; its gradients may stay sparse."
         )
+    manifold = getattr(tensor, "manifold", None)  # As geoopt's parameters have.
+    if tensor.requires_grad and manifold is not None and type(manifold).__name__ != "Euclidean":
+        raise ValueError(
+            f"Hogwild can't train the parameter '{name}', which lies on a manifold: a sum of the workers' steps would "
+            "leave it. Train an unconstrained parameter and map it there in `forward`, or pass `strategy='ddp'`."
+        )
+    return tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _attach_views(refs: list[TensorRef]) -> set[str]:

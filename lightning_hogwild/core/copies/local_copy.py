@@ -1,122 +1,247 @@
-"""One span's way through an exchange: snapshot, merge, correction."""
+"""Trained parameters that lie side by side in the shared model, and their way through an exchange."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import product
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core.copies.spans import BufferSpan, Span
-from lightning_hogwild.core.merge.rule import Steps
+from lightning_hogwild.core.copies.inventory import TensorRef, raise_moved
+from lightning_hogwild.core.memory.arena import Arena, TensorSpec
+from lightning_hogwild.core.merge import rule
 
-_SMALLEST_RESTING = 1 << 18  # Elements.
-_LONGEST_REST = 63  # Exchanges.
+_EXCHANGES_PER_SURVEY = 8  # What changes slowly, and takes a pass over the weights, is found out only this often.
+_EXCHANGES_PER_RESET = 16
 
 
 class NotFiniteError(ArithmeticError):
     """A change to the parameter that this names holds NaN or infinity. None of those values was written."""
 
 
+class Correction(Enum):
+    """When an exchange brings the other workers' updates into the parameters."""
+
+    NOW = auto()
+    LATE = auto()  # Just before the next update, so that the exchange overlaps with the forward and backward pass.
+    NEVER = auto()  # The worker only hands in its own change, and waits for any lock.
+
+
 class Fragment(NamedTuple):
-    """Some blocks of a span that are merged at one time, under one lock."""
+    """Some blocks that are merged at one time, under one lock."""
 
     rows: slice
-    shared: Tensor  # On the host, wherever the span is.
+    shared: Tensor  # On the host, wherever the parameters are.
     lock: range
-    work: Tensor  # A matrix of the same shape and type, whose memory all fragments reuse.
-    marks: Tensor  # Another, for a 0 or 1 in each element.
+    work: Tensor  # Bytes that all fragments reuse.
+    marks: Tensor  # A matrix that all fragments reuse, for a 0 or 1 in each element.
 
 
-class LocalCopy(ABC):
-    """Tensors that are alike, and that the worker has to itself.
+class _Flat(NamedTuple):
+    """One array, as blocks and as a view for each parameter."""
 
-    The training thread starts an exchange with :meth:`begin`. For each fragment, a transfer then calls :meth:`prepare`,
-    :meth:`merge` under the lock and :meth:`receive`, or finds the lock busy and calls :meth:`skip_busy`. Back in the
-    training thread, :meth:`correct` ends it. ``shared`` is the fragment's part of the shared model, on this device.
+    blocks: Tensor
+    views: list[Tensor]
+
+
+class LocalCopy:
+    """Keeps two arrays beside the parameters ``x``. For a step that changes them by ``d``::
+
+        shared += share * d
+        target = shared + ahead * d
+        x += target - seen - d
+        seen = target
+
+    So ``x - seen`` is what the user's code has changed outside the optimizer, and stays with the worker. The second
+    array holds ``x`` before an update, then ``-d``, and then the result of the exchange. It is negated because torch
+    can subtract a list of tensors from an array only in place.
+
+    The training thread calls :meth:`begin`. For each fragment, a transfer then calls :meth:`prepare`, :meth:`merge`
+    under the lock and :meth:`receive`, or finds the lock busy and calls :meth:`skip_busy`. Back in the training
+    thread, :meth:`correct` ends it. Their ``shared`` is the fragment's part of the shared model, on this device.
     """
 
-    def __init__(self, span: Span, fragments: Sequence[Fragment], *, is_frozen: bool) -> None:
-        self.span, self.fragments, self.is_frozen = span, fragments, is_frozen
-        self.is_buffer, self.is_kept = isinstance(span, BufferSpan), False
-        self.is_held = False  # Whether it stays out of the exchanges for now.
-        self._holds_infinity = False  # As an attention mask does. Those elements never change.
-        self._may_rest = span.base.blocks.numel() >= _SMALLEST_RESTING
-        self._rest = self._turns_to_skip = 0
+    def __init__(
+        self, refs: Sequence[TensorRef], arena: Arena, fragments: Sequence[Fragment], weight: float | None
+    ) -> None:
+        """``weight`` is a fixed share, or None for the rule ``auto``."""
+        self.refs, self.fragments, self._weight = refs, fragments, weight
+        self._seen, self._spare = _zeros(refs, arena), _zeros(refs, arena)
+        self.has_change = False  # Whether the second array holds steps that no exchange has taken.
+        self._busy: list[tuple[slice, Tensor]] = []  # Such steps of fragments that were locked, on the host.
+        # Whether any of this worker's change to a block was contested. If not, a late worker doesn't go ahead in it.
+        self._is_contested = fragments[0].marks.new_zeros(len(self._seen.blocks), 1)
+        self._stretch = self._is_contested.new_ones(self._is_contested.shape, dtype=rule.working_dtype(self._dtype))
 
-    def is_due(self) -> bool:
-        """Whether to take part in this exchange. A final one doesn't ask."""
-        self._turns_to_skip -= 1
-        return self._turns_to_skip < 0 or any(tensor.requires_grad for tensor in self.span.tensors)
+    @property
+    def seen(self) -> list[Tensor]:
+        """The shared values that each parameter includes, with 0 for an infinity."""
+        return self._seen.views
 
-    @abstractmethod
-    def begin(self, steps: Steps, calm: Tensor | None = None) -> Tensor | None:
-        """Takes the snapshot. Returns a number for :meth:`check`, unless there is nothing to check.
+    def reset(self) -> None:
+        """Takes the parameters to be the shared model's values."""
+        torch._foreach_copy_(self.seen, self._values())
+        self.has_change, self._busy, self._exchanges = False, [], 0
+        self._lengths = torch.zeros_like(self._stretch)  # The longest change to each block, of those surveyed.
+        self._infinite: list[int] = []  # The parameters that hold an infinity, as an attention mask does.
+        if not self._seen.blocks.sum(1).isfinite().all():
+            self._infinite = [index for index, seen in enumerate(self.seen) if seen.isinf().any()]
+            self._without_infinity(self._seen.blocks)
 
-        If ``calm`` is 0, the change holds a jump, and every fragment will be skipped.
-        """
+    def longest_step(self, ref: TensorRef) -> float:
+        view = self.seen[self.refs.index(ref)]
+        size = rule.BLOCK * self._dtype.itemsize
+        first = (view.data_ptr() - self._seen.blocks.data_ptr()) // size
+        return float(self._lengths[first : first - (-view.nbytes // size)].norm())
+
+    def before_update(self) -> None:
+        (torch._foreach_add_ if self.has_change else torch._foreach_copy_)(self._spare.views, self._values())
+
+    def after_update(self, *, with_edits: bool = False) -> None:
+        """``with_edits`` takes all that differs from ``seen`` for the step, and needs no :meth:`before_update`."""
+        values, self.has_change = self._values(), True
+        if with_edits:
+            self._spare.blocks.copy_(self._seen.blocks)
+        torch._foreach_sub_(self._spare.views, values)
+        for index in self._infinite:  # `inf - inf` is NaN, but no change.
+            self._spare.views[index].masked_fill_(values[index].isinf(), 0)
+
+    def begin(self, steps: rule.Steps, correction: Correction) -> Tensor:
+        """Works out the rule's factors for each block. Returns a number for :meth:`check`."""
+        seen, negated = self._seen.blocks, self._spare.blocks
+        self._correction, self._exchanges, self._ahead = correction, self._exchanges + 1, None
+        length = rule.lengths(negated)
+        if self._is_survey:
+            torch.maximum(self._lengths, length, out=self._lengths)
+        if self._weight is None:
+            if self._is_survey:
+                self._longest = rule.longest_steps(seen)
+            self._factors = rule.factors(length, self._longest, steps.own, steps.effective_workers)
+            if correction is Correction.LATE:
+                self._stretch = self._factors.ahead(late=True).mul_(self._is_contested).add_(1)
+            elif self._exchanges % _EXCHANGES_PER_RESET:  # An element looks contested for as long as it is ahead.
+                self._ahead = self._factors.ahead(late=False)
+        if correction is Correction.LATE:
+            values = self._values()
+            torch._foreach_sub_(values, self.seen)
+            torch._foreach_add_(values, self._spare.views)  # That leaves the edits, and so exactly 0 without any.
+            seen.addcmul_(negated, self._stretch, value=-1)
+            torch._foreach_add_(values, self.seen)
+        return length.sum()
 
     def check(self, amount: float) -> None:
-        """``amount`` is 0 if nothing has changed, and not finite if the change isn't."""
         if not math.isfinite(amount):
-            raise self._not_finite_error()
-        # A frozen backbone or a constant table would cost most of each exchange, so it is checked ever less often.
-        resting = self._may_rest and not amount
-        self._rest = self._turns_to_skip = min(2 * self._rest + 1, _LONGEST_REST) if resting else 0
+            bad = (ref for ref, view in zip(self.refs, self._spare.views, strict=True) if not view.isfinite().all())
+            raise NotFiniteError(next(bad, self.refs[0]).name)
 
-    @abstractmethod
     def prepare(self, fragment: Fragment, shared: Tensor) -> None:
         """Does what needs no lock. It may be called again."""
+        if self._weight is None:
+            marks = self._mark_contested(fragment, shared)
+            if self._correction is Correction.LATE and self._is_survey:
+                torch.logical_and(marks, self._spare.blocks[fragment.rows], out=marks)
+                torch.amax(marks, 1, keepdim=True, out=self._is_contested[fragment.rows])
 
-    @abstractmethod
     def merge(self, fragment: Fragment, shared: Tensor) -> Tensor:
         """Returns the new shared values, which may be ``shared`` itself."""
+        negated, marks = self._spare.blocks[fragment.rows], fragment.marks
+        out = negated if self._correction is Correction.LATE and negated.dtype == shared.dtype else shared
+        if self._weight is not None:
+            return torch.sub(shared, negated, alpha=self._weight, out=out)
+        # On a device the shares are in half precision, which halves the bytes to write and read for them.
+        room = like(shared, fragment.work, marks.dtype if marks.is_cpu else torch.float16)
+        shares = rule.shares(marks, self._factors.held_back[fragment.rows], out=room)
+        return torch.addcmul(shared, negated, shares, value=-1, out=out)
 
-    @abstractmethod
     def receive(self, fragment: Fragment, merged: Tensor) -> None:
-        """Takes the new shared values for the correction."""
+        seen, spare = self._seen.blocks[fragment.rows], self._spare.blocks[fragment.rows]
+        if self._correction is Correction.NEVER:
+            seen.sub_(spare)
+        elif self._correction is Correction.LATE:
+            if merged.dtype != spare.dtype:
+                spare.copy_(merged)
+        elif self._ahead is None:
+            spare.sub_(seen).add_(self._without_infinity(seen.copy_(merged)))
+        else:
+            contested = torch.mul(fragment.marks, spare, out=like(spare, fragment.work))
+            spare.sub_(seen)
+            torch.addcmul(merged, contested, self._ahead[fragment.rows], value=-1, out=seen)
+            spare.add_(self._without_infinity(seen))
 
-    @abstractmethod
     def skip_busy(self, fragment: Fragment) -> None:
-        """Leaves the fragment's change for the next exchange to find."""
+        """Keeps the fragment's change for the next exchange. Its correction leads back to the last shared values."""
+        rows, negated = fragment.rows, self._spare.blocks[fragment.rows]
+        self._busy.append((rows, negated.to("cpu", copy=True)))
+        if self._correction is Correction.LATE:
+            # Going back from `seen` rounds, which would make an element look contested. So read those that aren't.
+            shared = fragment.shared.to(negated)
+            contested = self._mark_contested(fragment, shared).bool()
+            last = torch.addcmul(
+                self._seen.blocks[rows], negated, self._stretch[rows], out=like(negated, fragment.work)
+            )
+            torch.where(contested, last, shared, out=negated)
 
-    @abstractmethod
-    def correct(self) -> None:
-        """Brings the result into the tensors, or leaves that to the next :meth:`begin`."""
+    def correct(self, *, wanted: bool = True) -> None:
+        """Brings the result into the parameters. If it isn't ``wanted``, they stay as they are."""
+        values, self.has_change = self._values(), bool(self._busy)
+        if self._correction is Correction.NOW:
+            torch._foreach_add_(values, self._spare.views)
+        elif self._correction is Correction.LATE and (wanted or self._busy):
+            self._without_infinity(self._spare.blocks)
+            torch._foreach_sub_(values, self.seen)
+            self._seen, self._spare = self._spare, self._seen
+            torch._foreach_add_(values, self.seen)
+        if self._busy:
+            self._spare.blocks.zero_()
+            while self._busy:
+                rows, negated = self._busy.pop()
+                self._spare.blocks[rows].copy_(negated)
+            torch._foreach_sub_(values, self._spare.views)
 
-    def pull(self) -> None:
-        """Takes the shared model's values, dropping any change since the last exchange."""
-        span = self.span
-        span.locate()
-        span.local.blocks.copy_(span.base.blocks.copy_(span.shared))
-        span.write(span.local)
-        self._holds_infinity = not self.is_buffer and not span.base.blocks.sum(1).isfinite().all()
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._seen.blocks.dtype
 
-    def base_of(self, index: int) -> Tensor:
-        return self.span.base.views[index]
+    @property
+    def _is_survey(self) -> bool:
+        return self._exchanges <= _EXCHANGES_PER_SURVEY or self._exchanges % _EXCHANGES_PER_SURVEY == 0
 
-    def rebase(self, index: int) -> None:
-        """Counts one tensor's change from its values now. No exchange may be under way."""
-        base, values = self.base_of(index), self.span.refs[index].tensor.data
-        base.copy_(values.view(base.dtype))
-        self._holds_infinity |= not self.is_buffer and bool(values.isinf().any())
+    def _values(self) -> list[Tensor]:
+        """Looked up each time, since the user's code may have given a parameter other memory."""
+        values = [ref.tensor.data for ref in self.refs]
+        for ref, now, seen in zip(self.refs, values, self.seen, strict=True):
+            if now.shape != seen.shape or now.dtype is not seen.dtype or now.is_cpu is not seen.is_cpu:
+                raise_moved(ref.name)
+        return values
 
-    def _take_snapshot(self) -> Tensor:
-        self.span.locate()
-        self.span.read(self.span.local)
-        return self.span.local.blocks
+    def _without_infinity(self, blocks: Tensor) -> Tensor:
+        return blocks.nan_to_num_(0, 0, 0) if self._infinite else blocks
 
-    def _without_infinity(self, change: Tensor, values: Tensor) -> Tensor:
-        """``inf - inf`` is NaN, but no change."""
-        return change.masked_fill_(values.isinf(), 0) if self._holds_infinity else change
+    def _mark_contested(self, fragment: Fragment, shared: Tensor) -> Tensor:
+        """It repeats the very sum that made ``seen``, so the two are equal to the bit where ``shared`` hasn't moved."""
+        seen = self._seen.blocks[fragment.rows]
+        if shared.dtype != seen.dtype:
+            shared = like(seen, fragment.work).copy_(shared)
+        if self._correction is Correction.LATE:
+            negated, stretch = self._spare.blocks[fragment.rows], self._stretch[fragment.rows]
+            shared = torch.addcmul(shared, negated, stretch, value=-1, out=like(seen, fragment.work))
+        return torch.ne(shared, seen, out=fragment.marks)
 
-    def _not_finite_error(self) -> NotFiniteError:
-        """Looks at the snapshot first, since the next step spreads NaN. An infinity may have been there all along."""
-        span = self.span
-        for is_bad, tensors in product((torch.isnan, torch.isinf), (span.local.views, span.tensors)):
-            for ref, tensor in zip(span.refs, tensors, strict=True):
-                if is_bad(tensor).any():
-                    return NotFiniteError(ref.name)
-        return NotFiniteError(span.refs[0].name)
+
+def as_blocks(vector: Tensor) -> Tensor:
+    return (torch.view_as_real(vector) if vector.is_complex() else vector).view(-1, rule.BLOCK)
+
+
+def like(blocks: Tensor, memory: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A matrix of that shape at the start of some bytes."""
+    return memory.view(dtype or blocks.dtype).as_strided(blocks.shape, (rule.BLOCK, 1))
+
+
+def _zeros(refs: Sequence[TensorRef], arena: Arena) -> _Flat:
+    """An array that is laid out like these parameters' part of the shared model, in their own type."""
+    first = refs[0].tensor
+    spec = TensorSpec.of(arena.span(refs[0].name, refs[-1].name))._replace(dtype=first.dtype)
+    vector = (spec.large() if first.is_cpu else spec.empty(first.device)).zero_()
+    views = [arena.specs[ref.name].within(vector, arena.start(ref.name) - arena.start(refs[0].name)) for ref in refs]
+    return _Flat(as_blocks(vector), views)

@@ -1,37 +1,23 @@
 """A local copy of a sparse table, of which an exchange moves only the rows that changed."""
 
-import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from lightning_hogwild.core.copies.inventory import TensorRef, raise_moved
-from lightning_hogwild.core.copies.layout import MergeSettings
 from lightning_hogwild.core.copies.local_copy import NotFiniteError
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
-from lightning_hogwild.core.memory.locks import ShouldRetry
 from lightning_hogwild.core.merge import rule
-
-Rows = npt.NDArray[np.intp]
-Array = npt.NDArray[Any]
-
-_CHUNK = 1 << 18  # Elements merged at a time.
+from lightning_hogwild.core.workers.team import Team
 
 
-def changes_rows_alone(ref: TensorRef, optimizer: Optimizer | None, *, optimizers_exist: bool) -> bool:
+def changes_rows_alone(ref: TensorRef, optimizer: Optimizer | None) -> bool:
     """Whether an update leaves all rows alone that its gradient doesn't name. Momentum, for one, doesn't."""
-    tensor = ref.tensor
-    if not (ref.sparse and tensor.dim() == 2 and tensor.is_contiguous() and tensor.requires_grad):
+    table = ref.tensor
+    if not (ref.sparse and table.dim() == 2 and table.is_contiguous()) or ref.views or table.is_complex():
         return False
-    if ref.views or tensor.is_complex():
-        return False
-    if not optimizers_exist:  # Assume the usual. The arrays of a dense exchange might not fit beside a large table.
-        return True
     if optimizer is None or type(optimizer) not in (SGD, Adagrad, SparseAdam):
         return False
     return not any(group.get("momentum") for group in optimizer.param_groups)
@@ -41,229 +27,119 @@ class DirtyRows:
     """A count for each worker and row of a table: how often others have written the row since it looked, up to 255."""
 
     def __init__(self, shared: Tensor, reader: int | None = None) -> None:
-        counts = list(shared.numpy())
-        self._own = np.zeros(0, dtype=np.uint8) if reader is None else counts.pop(reader)
-        self._others = counts
+        self._counts, self._reader = shared.numpy(), reader
 
     @staticmethod
     def spec(table: TensorSpec, workers: int) -> TensorSpec:
         return TensorSpec((workers, table.shape[0]), (table.shape[0], 1), torch.uint8)
 
-    def mark_for_others(self, rows: Rows) -> None:
+    def mark_for_others(self, rows: Tensor) -> None:
         """Call it after writing the rows."""
-        for counts in self._others:
-            counts[rows] = np.minimum(counts[rows], 254) + 1
+        for rank, counts in enumerate(self._counts):
+            if rank != self._reader:
+                counts[rows.numpy()] = counts[rows.numpy()].clip(max=254) + 1
 
-    def mark_for_all(self) -> None:
-        """Call it after writing the whole table."""
-        for counts in (self._own, *self._others):
-            np.maximum(counts, 1, out=counts)
+    def writes(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self._counts[self._reader][rows.numpy()])
 
-    def put_back(self, rows: Rows, writes: Array) -> None:
-        """Marks these rows again, after a merge that found the lock busy."""
-        self._own[rows] = np.maximum(writes, 1)
-
-    def take_among(self, rows: Rows) -> Array:
-        """Returns these rows' counts, and clears them. Call it before reading the rows."""
-        writes: Array = self._own[rows]
-        self._own[rows[writes > 0]] = 0
-        return writes
-
-    def take(self) -> Rows:
-        """Call it before reading the rows, so that a write in between marks them again."""
-        (rows,) = (self._own > 0).nonzero()
-        self._own[rows] = 0
-        return rows
-
-
-class _HostRows:
-    """Moves rows of a matrix on the host, each as one item. torch would go element by element."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
-        self.items = matrix.view(torch.uint8).numpy().view(f"V{matrix.shape[1] * matrix.itemsize}")[:, 0]
-
-    def read(self, rows: Rows, chunk: "_HostRows") -> None:
-        self.items.take(rows, out=chunk.items[: len(rows)], mode="clip")
-
-    def write(self, rows: Rows, chunk: "_HostRows") -> None:
-        self.items[rows] = chunk.items[: len(rows)]
-
-    def words(self, count: int) -> Array:
-        """The first rows' bits, which compare faster than floats, and equal if both are NaN."""
-        return self.items[:count].view(np.uint8 if self.items.itemsize % 8 else np.int64).reshape(count, -1)
-
-
-class _DeviceRows:
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
-
-    def read(self, rows: Rows, chunk: _HostRows) -> None:
-        chunk.matrix[: len(rows)].copy_(self.matrix[torch.from_numpy(rows).to(self.matrix.device)])
-
-    def write(self, rows: Rows, chunk: _HostRows) -> None:
-        device = self.matrix.device
-        self.matrix.index_copy_(0, torch.from_numpy(rows).to(device), chunk.matrix[: len(rows)].to(device))
+    def take(self, own: Tensor) -> Tensor:
+        """The marked rows and these. Call it before reading them, so that a write in between marks them again."""
+        counts = self._counts[self._reader]
+        counts[own.numpy()] = 1
+        (rows,) = (counts > 0).nonzero()
+        counts[rows] = 0
+        return torch.from_numpy(rows)
 
 
 class RowCopy:
-    """Learns its own rows from the gradients, and the others' from `DirtyRows`.
+    """Follows ``LocalCopy``'s equations. It learns its own rows from the gradients, and the others' from `DirtyRows`.
 
     The host merges those rows, since only it can pick them from the shared model. It waits for a device to send them.
     """
 
-    def __init__(self, ref: TensorRef, arena: Arena, settings: MergeSettings, dirty_rows: DirtyRows) -> None:
-        self.ref, self._dirty, self._table, self._spec = ref, dirty_rows, ref.tensor, arena.specs[ref.name]
-        self._on_host = self._table.is_cpu
-        if self._on_host:
-            ref.point_at(self._spec.large().copy_(self._table.detach()))
-        self._bind()
-        self._shared, self._base = _HostRows(arena.shared(ref.name)), _HostRows(self._spec.large())
-        self._locks, self._lock = arena.locks, arena.locks.range_of(self._shared.matrix)
-        self._weight = settings.weight
-        self._touched: list[Tensor] = []
-        self._last_mention = np.zeros(len(self._table), dtype=np.int32)
-        self._check_all = False
-        self.is_held = False  # Whether it stays out of the exchanges for now.
-        self._hook = self._table.register_post_accumulate_grad_hook(self._note_rows)
-        self._height = max(1, _CHUNK // self._spec.shape[1])
-        chunk = self._spec._replace(shape=(self._height, self._spec.shape[1]))
-        self._local_chunk, self._base_chunk, self._shared_chunk = (_HostRows(chunk.empty()) for _ in range(3))
-        self._work = chunk._replace(dtype=rule.working_dtype(chunk.dtype)).empty()
+    overlaps = False
 
-    def exchange(self, steps: rule.Steps, should_retry: ShouldRetry) -> bool:
-        """Returns whether the whole change has arrived.
+    def __init__(self, ref: TensorRef, arena: Arena, team: Team, weight: float | None, dirty_rows: DirtyRows) -> None:
+        self.refs, self._dirty, self._weight, self._health = [ref], dirty_rows, weight, team.health
+        self._shared, self._locks = arena.shared(ref.name), arena.locks
+        self._seen = TensorSpec.of(ref.tensor).large()
+        self.seen = [self._seen]
+        self.reset()
 
-        A final exchange also looks for changes that no gradient announced, and waits for the table's lock.
-        """
-        self._check_table()
-        if self.is_held:
-            return False
-        self._steps, self._should_retry = steps, should_retry if steps.final else lambda seconds: False
-        self._check_all |= steps.final
-        own = self._own_rows()
-        writes, others = self._dirty.take_among(own), self._dirty.take()
-        if self._weight in (None, 1):  # Only "mean" weighs the rows that nobody else has written.
-            contested = writes > 0
-            own, writes = np.concatenate([own[contested], own[~contested]]), writes[contested]
-        for start in range(0, len(own), self._height):
-            self._merge(own[start : start + self._height], writes[start : start + self._height])
-        for rows in self._in_chunks(others):
-            if self._differences(rows).any():  # Changed without a gradient, as by `max_norm`.
-                self._merge(rows, np.ones(len(rows), dtype=np.uint8))
-            else:
-                self._pull(rows)
-        return not self._touched
+    @property
+    def has_change(self) -> bool:
+        return bool(self._changes)
 
-    def pull(self) -> None:
-        """Takes the shared model's values, dropping any change since the last exchange."""
-        self._check_table()
-        self._dirty.take()
-        self._table.data.copy_(self._base.matrix.copy_(self._shared.matrix))
+    def reset(self) -> None:
+        self._changes: list[tuple[Tensor, Tensor]] = []  # Rows and their change, on the host.
+        self._seen.copy_(self._table).nan_to_num_(0, 0, 0)
+        self._longest = 0.0
 
-    def base_of(self, index: int) -> Tensor:
-        return self._base.matrix
+    def longest_step(self, ref: TensorRef) -> float:
+        return self._longest
 
-    def rebase(self, index: int) -> None:
-        """Counts the table's change from its values now."""
-        self._base.matrix.copy_(self._table.data)
+    def before_update(self) -> None:
+        gradient, table = self.refs[0].tensor.grad, self._table
+        if gradient is not None and gradient.is_sparse:
+            self._rows = gradient._indices()[0].unique()
+        else:
+            self._rows = torch.arange(0 if gradient is None else len(table), device=table.device)
+        self._before = table.index_select(0, self._rows)
 
-    def mark_all_rows(self) -> None:
-        self._dirty.mark_for_all()
+    def after_update(self, *, with_edits: bool = False) -> None:
+        if with_edits:
+            self._changes, table = [], self._table.cpu()
+            rows = (table != self._seen).any(1).nonzero().squeeze(1)
+            before, after = self._seen[rows], table[rows]
+        else:
+            rows, before, after = self._rows.cpu(), self._before.cpu(), self._table.index_select(0, self._rows).cpu()
+        change = torch.where(after == before, 0, after.to(rule.working_dtype(after.dtype)) - before)
+        if not change.sum().isfinite() and not change.isfinite().all():
+            raise NotFiniteError(self.refs[0].name)
+        self._changes.append((rows, change))
+
+    def start(self, steps: rule.Steps, merged: Callable[[bool], None], *, hands_in: bool = False) -> None:
+        rows, change = self._sum_of_changes()
+        seen, self._longest = self._seen.index_select(0, rows), max(self._longest, float(change.norm()))
+        shares = self._weight or self._shares(rows, change, seen, steps)
+        with self._locks.attempt(self._locks.range_of(self._shared), self._health.keep_waiting_for_lock):
+            self._shared.index_copy_(0, rows, self._shared.index_select(0, rows).add_(change * shares))
+        self._dirty.mark_for_others(rows)
+        self._seen.index_copy_(0, rows, seen.add_(change))
+        merged(True)
+        if not hands_in:
+            self._pull(self._dirty.take(rows))
+
+    def finish(self, *, corrects: bool = True) -> None:
+        """Nothing runs in the background."""
 
     def release(self) -> None:
-        self._hook.remove()
-        if self._on_host and self._table.data_ptr() == self._address:
-            self._table.data = self._table.data.clone()
+        """It holds nothing but memory."""
 
-    def _check_table(self) -> None:
-        ref, table = self.ref, self._table
-        if not ref.holds(table) or not self._spec.fits(table) or not table.is_contiguous():
-            raise_moved(ref, table)
-        if not self._on_host or table.data_ptr() != self._address:
-            self._bind()
+    @property
+    def _table(self) -> Tensor:
+        if not TensorSpec.of(self._seen).fits(table := self.refs[0].tensor.data):
+            raise_moved(self.refs[0].name)
+        return table
 
-    def _bind(self) -> None:
-        self._local = (_HostRows if self._on_host else _DeviceRows)(self._table.data)
-        self._address = self._table.data_ptr()
+    def _sum_of_changes(self) -> tuple[Tensor, Tensor]:
+        changes, self._changes = self._changes, []
+        if len(changes) == 1:
+            return changes[0]
+        named, parts = map(torch.cat, zip(*changes, strict=True))
+        rows, places = named.unique(return_inverse=True)
+        return rows, parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, places, parts)
 
-    def _note_rows(self, table: Tensor) -> None:
-        if table.grad is not None and table.grad.is_sparse:
-            self._touched.append(table.grad._indices()[0].clone())
-        else:
-            self._check_all = True
-
-    def _own_rows(self) -> Rows:
-        """The rows that this worker has changed, each once."""
-        touched, check_all, self._touched, self._check_all = self._touched, self._check_all, [], False
-        if check_all:
-            chunks = self._in_chunks(np.arange(len(self._table)))
-            return np.concatenate([rows[self._differences(rows).any(1)] for rows in chunks])
-        rows = np.concatenate([np.zeros(0, dtype=np.intp), *(indices.numpy(force=True) for indices in touched)])
-        self._last_mention[rows] = mentions = np.arange(len(rows), dtype=np.int32)  # Quicker than sorting.
-        distinct: Rows = rows[self._last_mention[rows] == mentions]
-        return distinct
-
-    def _in_chunks(self, rows: Rows) -> Iterator[Rows]:
-        return (rows[start : start + self._height] for start in range(0, len(rows), self._height))
-
-    def _read(self, rows: Rows) -> None:
-        self._local.read(rows, self._local_chunk)
-        self._base.read(rows, self._base_chunk)
-
-    def _differences(self, rows: Rows) -> Array:
-        self._read(rows)
-        differs: Array = self._local_chunk.words(len(rows)) != self._base_chunk.words(len(rows))
-        return differs
-
-    def _merge(self, rows: Rows, writes: Array) -> None:
-        """``writes`` has the counts of the first rows. Nobody else has changed the rest, which arrive whole."""
-        self._read(rows)
-        change, weighed = self._change(rows), len(writes)
-        first = rows[:weighed]
-        if weighed:
-            self._weigh(first, change[:weighed], writes)
-        if not self._write(rows, change):
-            self._dirty.put_back(first, writes)
-            return
-        self._base.write(rows, self._local_chunk)
-        if weighed:
-            self._base.write(first, self._shared_chunk)
-            self._local.write(first, self._shared_chunk)
-
-    def _weigh(self, rows: Rows, change: Tensor, writes: Array) -> None:
+    def _shares(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
         """A row's workers are those that wrote it, which are seldom all."""
-        if self._weight is not None:
-            change.mul_(self._weight)
-            return
-        self._shared.read(rows, self._shared_chunk)
-        base, workers = self._base_chunk.matrix[: len(rows)], torch.from_numpy(writes[:, None] + np.float32(1))
-        factors = rule.factors(rule.lengths(change), rule.longest_steps(base), self._steps.own, workers)
-        change.mul_(rule.shares(self._shared_chunk.matrix[: len(rows)] != base, factors.held_back))
+        workers = self._dirty.writes(rows).unsqueeze(1) + 1.0
+        factors = rule.factors(rule.lengths(change), rule.longest_steps(seen), steps.own, workers)
+        return rule.shares(self._shared.index_select(0, rows).to(seen.dtype) != seen, factors.held_back)
 
-    def _change(self, rows: Rows) -> Tensor:
-        base = self._base_chunk.matrix[: len(rows)]
-        difference = self._work[: len(rows)].copy_(self._local_chunk.matrix[: len(rows)]).sub_(base)
-        if math.isfinite(difference.sum().item()):
-            return difference
-        # Either a bad update, or an infinity that the table has always held.
-        if not difference.masked_fill_(base.isinf(), 0).isfinite().all():
-            raise NotFiniteError(self.ref.name)
-        return difference
-
-    def _write(self, rows: Rows, change: Tensor) -> bool:
-        """Leaves the sums in the shared chunk too. Returns False if the lock is busy, and keeps the rows for later."""
-        with self._locks.attempt(self._lock, self._should_retry) as locked:
-            if not locked:
-                self._touched.append(torch.from_numpy(rows))
-                return False
-            self._shared.read(rows, self._shared_chunk)
-            self._shared_chunk.matrix[: len(rows)].add_(change)
-            self._shared.write(rows, self._shared_chunk)
-        self._dirty.mark_for_others(rows)
-        return True
-
-    def _pull(self, rows: Rows) -> None:
-        self._shared.read(rows, self._local_chunk)
-        self._base.write(rows, self._local_chunk)
-        self._local.write(rows, self._local_chunk)
+    def _pull(self, rows: Tensor) -> None:
+        table = self._table
+        on_device = rows.to(table.device)
+        edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
+        target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
+        self._seen.index_copy_(0, rows, target)
+        table.index_copy_(0, on_device, edits.add_(target).to(table.device))

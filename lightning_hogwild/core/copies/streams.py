@@ -1,7 +1,7 @@
 """A device's side streams, and the thread that feeds them."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
@@ -11,14 +11,10 @@ from typing_extensions import override
 T = TypeVar("T")
 
 SIDES = 2  # Streams beside the training stream.
-_POLL = 2e-4
 
 
 class Event:
-    """The part of torch's events that we use. This one has always passed."""
-
-    def query(self) -> bool:
-        return True
+    """The part of torch's events that we use, as a no-op."""
 
     def synchronize(self) -> None:
         pass
@@ -45,16 +41,6 @@ class Streams:
 
     def close(self) -> None:
         pass
-
-    def wait_while_busy(self, job: "Future[Any]") -> None:
-        """Waits for the job for as long as the device has training work queued, and no longer.
-
-        The host queues steps faster than a device runs them. Left alone it would get many steps ahead, and all those
-        would be computed without the job's result.
-        """
-        queued = self.mark()
-        while not (job.done() or queued.query()):
-            wait([job], _POLL)
 
 
 class DeviceStreams(Streams):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy
+from lightning_hogwild.core.copies.local_copy import Fragment, LocalCopy, like
 from lightning_hogwild.core.copies.streams import SIDES, DeviceStreams, Event, Streams
 from lightning_hogwild.core.memory import pinning
 from lightning_hogwild.core.memory.locks import Locks, ShouldRetry
@@ -40,16 +40,12 @@ class Transfer(ABC):
         while busy and should_retry(time.monotonic() - start):
             time.sleep(_PAUSE)
             busy = self._round(busy)
-        return self.skip(busy)
-
-    def skip(self, tasks: list[Task]) -> list[Task]:
-        """Leaves these fragments' changes where they are."""
-        if tasks:
+        if busy:
             with self.streams.on_side(0):
-                for copy, fragment in tasks:
+                for copy, fragment in busy:
                     copy.skip_busy(fragment)
                 self.streams.mark().synchronize()
-        return tasks
+        return busy
 
     @abstractmethod
     def _round(self, tasks: Sequence[Task]) -> list[Task]:
@@ -97,9 +93,9 @@ class DeviceTransfer(Transfer):
 
     patience = 0.02  # Another device holds a lock for milliseconds. A worker that is stuck must not hold this one up.
 
-    def __init__(self, locks: Locks, device: torch.device, spans: int, fragment_bytes: int, *, pinned: bool) -> None:
+    def __init__(self, locks: Locks, device: torch.device, copies: int, fragment_bytes: int, *, pinned: bool) -> None:
         self._fetched = [torch.empty(fragment_bytes, dtype=torch.uint8, device=device) for _ in range(SIDES)]
-        buffers = [pinning.pinned_bytes(4 * (spans + 1))] if has_streams(device) else [None]
+        buffers = [pinning.pinned_bytes(4 * copies)] if has_streams(device) else [None]
         if buffers[0] is not None and not pinned:
             buffers += [pinning.pinned_bytes(fragment_bytes) for _ in range(SIDES)]
         usable = [buffer for buffer in buffers if buffer is not None]
@@ -159,8 +155,3 @@ class DeviceTransfer(Transfer):
             flight.fragment.shared.copy_(flight.on_host)
         locked.remove(flight.fragment.lock)
         self._locks.unlock(flight.fragment.lock)
-
-
-def like(blocks: Tensor, memory: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A matrix of that shape at the start of some bytes."""
-    return memory.view(dtype or blocks.dtype)[: blocks.numel()].view(blocks.shape)

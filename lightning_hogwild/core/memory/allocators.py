@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_FROM_HEAP = 32 << 20  # glibc's own limit, at which it would arrive by itself in time.
+_have_frozen: set[int] = set()  # Process ids, since a forked worker inherits this.
 
 
 @contextmanager
@@ -24,6 +25,9 @@ def tuned_allocators() -> Iterator[None]:
         library.mallopt(_M_TRIM_THRESHOLD, 8 * _LARGEST_FROM_HEAP)
     freezing = gc.get_freeze_count() == 0
     if freezing:
+        if os.getpid() in _have_frozen:  # An earlier run's model may be garbage, and would be frozen again unseen.
+            gc.collect()
+        _have_frozen.add(os.getpid())
         gc.freeze()
     try:
         yield

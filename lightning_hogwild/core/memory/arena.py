@@ -16,7 +16,7 @@ from lightning_hogwild.core.merge.rule import BLOCK
 
 _ALIGNMENT = 64
 LARGE = 16 << 20  # Bytes.
-_QUICK_TO_COPY = 1 << 20
+_PIECE = 1 << 16  # Bytes compared at a time.
 
 
 def padded(elements: int) -> int:
@@ -81,11 +81,11 @@ class Arena:
         gather: Gather,
         *,
         unpinned: Collection[str] = (),
-        dormant: Collection[str] = (),
+        lazy: Collection[str] = (),
     ) -> None:
-        """No device reads the ``unpinned`` tensors. The ``dormant`` ones take memory only once they are used."""
-        self.dormant = frozenset(dormant)
-        sections = {name: 2 if name in dormant else int(name in unpinned) for name in specs}
+        """No device reads the ``unpinned`` tensors. The ``lazy`` ones take memory only once they are used."""
+        self.lazy = frozenset(lazy)
+        sections = {name: 2 if name in lazy else int(name in unpinned) for name in specs}
         # Tensors of one type lie side by side, in the order given, so that many can be exchanged as one.
         self.specs = dict(sorted(specs.items(), key=lambda item: (sections[item[0]], str(item[1].dtype))))
         self._offsets, self._ends, size = {}, [], 0
@@ -97,7 +97,8 @@ class Arena:
         self._file = file = share_memory(size, rank, gather, reserved=self._ends[1])
         self._shared, self._window, self._own_window = Window(file).bytes, Window(file), Window(file)
         self._shared_tensors: dict[str, Tensor] = {}
-        self.make_shared()
+        self.is_private = False
+        self.drop_frozen_writes()
         self.locks = Locks(file.descriptor, self.shared_bytes().data_ptr())
         if rank == 0:
             self._window.use_huge_pages(self._ends[1])
@@ -114,20 +115,21 @@ class Arena:
         return self.shared_bytes()[: self._ends[0]]
 
     def bytes_in_use(self) -> Tensor:
-        """All but those of the dormant tensors."""
+        """All but those of the lazy tensors."""
         return self.shared_bytes()[: self._ends[1]]
 
     def may_be_pinned(self, name: str) -> bool:
         return self._offsets[name] < self._ends[0]
 
     def reserve(self, name: str) -> None:
-        """Call it before the first write to a dormant tensor."""
+        """Call it before the first write to a tensor that may be lazy."""
         try:
-            reserve_part(self._file, part := self._bytes_of(name))
+            if name in self.lazy:
+                reserve_part(self._file, part := self._bytes_of(name))
         except OSError as error:
             raise RuntimeError(
-                f"The frozen parameter '{name}' has changed, so Hogwild needs {len(part):,} bytes of shared memory for "
-                f"it, and could not get them ({error}). Free some memory, or change it only between epochs."
+                f"The parameter '{name}' is now trained, so Hogwild needs {len(part):,} bytes of shared memory for "
+                f"it, and could not get them ({error}). Free some memory, or leave it frozen."
             ) from error
 
     def locked(self, should_retry: ShouldRetry) -> AbstractContextManager[bool]:
@@ -136,14 +138,21 @@ class Arena:
 
     def write(self, name: str, values: Tensor) -> None:
         """Overwrites a shared tensor. If the values lie in a window, it copies only the pages that were written."""
-        part, spec = self._bytes_of(name), self.specs[name]
-        is_alike = len(part) > _QUICK_TO_COPY and spec.fits(values) and values.stride() == spec.stride
-        for window in (self._window, self._own_window) if is_alike else ():
-            if values.data_ptr() == window.address + part.start:
-                for written in window.written(part):
-                    self._shared[written.start : written.stop] = window.bytes[written.start : written.stop]
-                return
-        self.shared(name).copy_(values)
+        if (window := self._window_of(name, values)) is None:
+            self.shared(name).copy_(values)
+            return
+        for written in window.written(self._bytes_of(name)):
+            self._shared[written.start : written.stop] = window.bytes[written.start : written.stop]
+
+    def shows_shared(self, name: str, values: Tensor) -> bool:
+        """Whether the values lie in a window, and this worker has changed none of them there."""
+        if (window := self._window_of(name, values)) is None:
+            return False
+        own, shared = np.asarray(window.bytes), np.asarray(self._shared)
+        written = window.written(self._bytes_of(name))
+        pieces = (slice(at, min(at + _PIECE, part.stop)) for part in written for at in part[::_PIECE])
+        # A second look, since another worker may have been writing during the first.
+        return all(any(np.array_equal(own[piece], shared[piece]) for _ in range(2)) for piece in pieces)
 
     def span(self, first: str, last: str) -> Tensor:
         """The shared elements from one tensor to another of the same type, with their padding."""
@@ -170,10 +179,17 @@ class Arena:
 
     def make_private(self) -> None:
         """Copies a page of the window only when it is written. Other pages still show later shared writes."""
-        self._remap(mmap.MAP_PRIVATE)
+        self._window.remap(mmap.MAP_PRIVATE)
+        self.is_private = True
 
     def make_shared(self) -> None:
-        self._remap(mmap.MAP_SHARED)
+        """Drops this worker's private writes in the window."""
+        self._window.remap(mmap.MAP_SHARED)
+        self.is_private = False
+
+    def drop_frozen_writes(self) -> None:
+        """Drops those in the second window."""
+        self._own_window.remap(mmap.MAP_PRIVATE)
 
     def hand_over(self, window: Tensor) -> Tensor:
         """Memory of the worker's own for a tensor of the window, when the arena will never be written again.
@@ -183,11 +199,11 @@ class Arena:
         is_own = self.is_private or not self._window.holds(window.data_ptr())
         return window if is_own and window.nbytes >= LARGE else window.clone()
 
-    def _remap(self, visibility: int) -> None:
-        """Drops this worker's private writes, in both windows."""
-        self._window.remap(visibility)
-        self.is_private = visibility == mmap.MAP_PRIVATE
-        self._own_window.remap(mmap.MAP_PRIVATE)
+    def _window_of(self, name: str, values: Tensor) -> Window | None:
+        """The window in which the values are this tensor, if any."""
+        spec, start = self.specs[name], values.data_ptr() - self._offsets[name]
+        is_alike = spec.fits(values) and values.stride() == spec.stride
+        return next((one for one in (self._window, self._own_window) if is_alike and one.address == start), None)
 
     def _bytes_of(self, name: str) -> range:
         spec, start = self.specs[name], self._offsets[name]

@@ -33,7 +33,6 @@ class Steps(NamedTuple):
 
     own: int
     others: float
-    final: bool = False  # Whether the worker must end with exactly the shared values, as at a meeting point.
 
     @property
     def effective_workers(self) -> float:

@@ -2,23 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
-from itertools import count
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from lightning_hogwild.core.copies.inventory import TensorRef
-from lightning_hogwild.core.copies.rows import DirtyRows
 from lightning_hogwild.core.memory.arena import Arena
-from lightning_hogwild.core.nodes.rounds import BufferRounds, ParameterRounds
+from lightning_hogwild.core.model import SharedModel
+from lightning_hogwild.core.nodes.rounds import ParameterRounds
 from lightning_hogwild.core.workers.control import Field
-from lightning_hogwild.core.workers.gathering import gather_objects, run_collective
+from lightning_hogwild.core.workers.gathering import run_collective
 from lightning_hogwild.core.workers.team import Team
 
 _POLL = 0.002
 _LONGEST_PAUSE = 0.05  # A node whose workers stand still must not hold up the others' rounds.
-_BUFFER_ROUNDS = 8  # Buffers cost two more trips, so they go along only with every so many rounds.
 
 
 class Link:
@@ -30,7 +27,7 @@ class Link:
     def __init__(self, team: Team, rule: str) -> None:
         self._team, self._rule = team, rule
         self._group = team.node.new_leaders_group() if team.node.count > 1 else None
-        self._built_for: tuple[Arena, Arena | None] | None = None
+        self._built_for: object = None
         self._thread: threading.Thread | None = None
         self._finishing = self._closing = False
 
@@ -39,25 +36,19 @@ class Link:
         if self._group is not None:
             run_collective(dist.broadcast, arena.bytes_in_use(), 0, group=self._group)
 
-    def start(
-        self, arena: Arena, refs: Mapping[str, TensorRef], dirty_rows: Arena | None, stepped: Callable[[], set[str]]
-    ) -> None:
-        """``stepped`` gives the names of the parameters that this worker's optimizers step."""
-        team = self._team
-        all_stepped = set().union(*team.gather(stepped())) if team.node.count > 1 else set()
+    def start(self, model: SharedModel) -> None:
+        """All nodes hold the same model."""
         if self._group is None:
             return
-        if self._built_for != (arena, dirty_rows):
-            self._built_for = arena, dirty_rows
-            flags = {name: DirtyRows(dirty_rows.shared(name)) for name in dirty_rows.specs} if dirty_rows else {}
-            shared = {name: arena.shared(name) for name in arena.specs if name not in arena.dormant}
-            trained = {name: tensor for name, tensor in shared.items() if refs[name].is_trainable}
-            buffers = {name: tensor for name, tensor in shared.items() if name not in trained}
+        team, arena, names = self._team, model.arena, model.trained_names()
+        if self._built_for != (model.trained, names):
+            self._built_for = model.trained, names
+            shared = {name: arena.shared(name) for name in arena.specs if name in names}
+            rows = {name: model.trained.dirty_rows(name) for name in shared}
             lock = arena.locks.holding
-            self._parameters = ParameterRounds(trained, flags, self._rule, team.node.count, 2 + team.size, lock)
-            self._buffers = BufferRounds(buffers, lock)
-        self._parameters.reset(all_stepped)
-        self._buffers.reset()
+            self._parameters = ParameterRounds(shared, rows, self._rule, team.node.count, 2 + team.size, lock)
+        self._parameters.reset()
+        self._steps = 0
         self._finishing = False
         self._thread = threading.Thread(target=self._run, args=(self._merged(),), name="hogwild-link", daemon=True)
         self._thread.start()
@@ -72,6 +63,24 @@ class Link:
             self._team.health.check()
             self._team.roll_calls.barrier()
 
+    def merge_added(self, arena: Arena, first_values: dict[str, Tensor]) -> None:
+        """After :meth:`finish`, one round for the parameters that were unfrozen since :meth:`start`."""
+        team = self._team
+        if team.node.count == 1:
+            return
+        bases = {name: values for own in reversed(team.gather(first_values)) for name, values in own.items()}
+        first_values.clear()
+        new = {name: arena.shared(name) for name in sorted(bases)}
+        if new and self._group is not None:
+            rounds = ParameterRounds(new, {}, self._rule, team.node.count, 0)
+            rounds.reset(bases)
+            rounds.write()
+            run_collective(dist.all_reduce, rounds.message, group=self._group)
+            rounds.apply(self._steps, team.size)
+            rounds.make_exact()
+        if new:
+            team.roll_calls.barrier()
+
     def close(self) -> None:
         self._closing = True
         if self._thread:
@@ -84,9 +93,9 @@ class Link:
         team = self._team
         try:
             with torch.inference_mode(False):
-                for number in count(1):
+                while True:
                     self._pause(counted)
-                    if self._round(counted, with_buffers=number % _BUFFER_ROUNDS == 0):
+                    if self._round(counted):
                         return
         except Exception as error:
             time.sleep(1)  # If a node is gone, the mirror says which.
@@ -101,7 +110,7 @@ class Link:
                 return
             time.sleep(_POLL)
 
-    def _round(self, counted: list[int], *, with_buffers: bool) -> bool:
+    def _round(self, counted: list[int]) -> bool:
         """Says whether it was the last. ``counted`` has each worker's steps that have been through a round."""
         team, parameters = self._team, self._parameters
         flags = [self._finishing, self._closing]  # Read before the model, so that a finishing node's change is whole.
@@ -117,11 +126,7 @@ class Link:
             counted[rank] += more
             if rank not in team.node.members:
                 team.control.set(Field.MERGED, counted[rank], rank)
-        last = finishing == team.node.count
-        if last or with_buffers:
-            own = self._buffers.write()
-            self._buffers.apply(gather_objects(own, self._group), own)
-        if last:
+        self._steps += sum(steps)
+        if last := finishing == team.node.count:
             parameters.make_exact()
-            self._buffers.make_exact()
         return last

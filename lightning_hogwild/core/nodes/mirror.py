@@ -19,7 +19,7 @@ from lightning_hogwild.core.workers.node import Node
 SILENCE = 20.0  # Seconds without an answer after which a node counts as lost, once training has begun.
 
 _MARKS = range(Field.MARKS, Field.MARKS + len(Marks._fields))
-_FIELDS = tuple(map(int, (Field.ARRIVED, Field.POSITION, Field.COLLECTIVES, *_MARKS, Field.LEFT)))
+_FIELDS = tuple(map(int, (Field.ARRIVED, Field.POSITION, Field.COLLECTIVES, *_MARKS, Field.BEAT, Field.LEFT)))
 _LONGEST_CAUSE = 3000  # Bytes. A status must fit the size that all leaders expect.
 _PAUSE, _PAUSE_WHILE_MEETING = 0.02, 0.002
 _SILENCE_AT_START = 1800.0  # Loading data or a checkpoint can hold the interpreter for long.

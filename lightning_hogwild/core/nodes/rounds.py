@@ -3,10 +3,9 @@
 The merge rule sees the nodes as its workers, row by row. With ``S`` the sum of their changes since the last round and
 ``Q`` the sum of those changes' squared lengths, ``<S, S> / Q`` nodes have made the same change: 1 if they changed
 different elements, and all if they agree. That is the rule's ``n``, and the common model moves by ``k / n * S``.
-A parameter that no optimizer steps has ``k = 1``, so that a jump which all nodes make counts once.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import NamedTuple
@@ -15,7 +14,6 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.rows import DirtyRows
-from lightning_hogwild.core.merge.mixing import mix
 from lightning_hogwild.core.merge.rule import factors, fixed_weight, longest_steps, working_dtype
 
 Lock = Callable[[Tensor], AbstractContextManager[object]]
@@ -41,7 +39,7 @@ class ParameterRounds:
     def __init__(
         self,
         shared: Mapping[str, Tensor],
-        dirty_rows: Mapping[str, DirtyRows],
+        dirty_rows: Mapping[str, DirtyRows | None],
         rule: str,
         nodes: int,
         extra: int,
@@ -54,11 +52,11 @@ class ParameterRounds:
         self.extra = self.message[:extra]  # Room for the caller's own numbers.
         self._blocks = list(self._split(tables, dirty_rows, self.message[extra:]))
 
-    def reset(self, stepped: Collection[str]) -> None:
-        """Starts from the shared model. That, and the names in ``stepped``, are the same on all nodes."""
-        self._stepped = stepped
+    def reset(self, bases: Mapping[str, Tensor] | None = None) -> None:
+        """Starts from these values, or from the shared model's. They are the same on all nodes."""
         for block in self._blocks:
-            block.base.copy_(block.shared)
+            rows = slice(block.first_row, block.first_row + len(block.shared))
+            block.base.copy_(_as_rows(bases[block.name])[rows] if bases else block.shared)
 
     def write(self) -> None:
         for block in self._blocks:
@@ -75,7 +73,7 @@ class ParameterRounds:
             with self._lock(block.shared):
                 block.shared.add_(correction)
             if block.dirty_rows:
-                block.dirty_rows.mark_for_others(correction.any(1).nonzero().squeeze(1).numpy() + block.first_row)
+                block.dirty_rows.mark_for_others(correction.any(1).nonzero().squeeze(1) + block.first_row)
 
     def make_exact(self) -> None:
         """Removes rounding errors, once no worker trains and the last change has been applied."""
@@ -86,12 +84,14 @@ class ParameterRounds:
         squares = block.squares.unsqueeze(1)
         agreeing = torch.linalg.vecdot(block.total, block.total).unsqueeze(1).div_(squares)
         agreeing.nan_to_num_(1).clamp_(1, self._nodes)
-        longest = longest_steps(block.base).mul_(block.name in self._stepped)
+        longest = longest_steps(block.base)
         length = (squares / agreeing).sqrt_().clamp_min_(torch.finfo(squares.dtype).tiny)
         return 1 - factors(length, longest, steps, agreeing).held_back
 
     @staticmethod
-    def _split(tables: Mapping[str, Tensor], dirty_rows: Mapping[str, DirtyRows], room: Tensor) -> Iterator[_Rows]:
+    def _split(
+        tables: Mapping[str, Tensor], dirty_rows: Mapping[str, DirtyRows | None], room: Tensor
+    ) -> Iterator[_Rows]:
         for name, table in tables.items():
             height = max(1, _CHUNK // table.shape[1])
             for index, shared in enumerate(table.split(height)):
@@ -100,40 +100,6 @@ class ParameterRounds:
                 yield _Rows(
                     name, shared, base, own, total.view(shared.shape), squares, dirty_rows.get(name), index * height
                 )
-
-
-class BufferRounds:
-    """A float element becomes the mean of the nodes that changed it, and any other takes the first one's value."""
-
-    def __init__(self, shared: Mapping[str, Tensor], lock: Lock) -> None:
-        self._shared = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in shared.items() if t.numel()}
-        self._lock = lock
-        self._base = {name: tensor.clone() for name, tensor in self._shared.items()}
-
-    def reset(self) -> None:
-        for name, base in self._base.items():
-            base.copy_(self._shared[name])
-
-    def write(self) -> dict[str, Tensor]:
-        return {name: now.clone() for name, now in self._shared.items() if not torch.equal(now, self._base[name])}
-
-    def apply(self, messages: Sequence[Mapping[str, Tensor]], own: Mapping[str, Tensor]) -> None:
-        for name in {name for message in messages for name in message}:
-            base = self._base[name]
-            values = torch.stack([message[name] for message in messages if name in message])
-            changed = values != base
-            if base.is_floating_point():
-                mixed = torch.where(changed, values / changed.sum(0), 0).sum(0)
-                mixed = torch.where(changed.any(0), mixed, base)
-            else:
-                mixed = values.gather(0, changed.byte().argmax(0, keepdim=True))[0]
-            with self._lock(shared := self._shared[name]):
-                shared.copy_(mix(mixed, own.get(name, base), shared))
-            base.copy_(mixed)
-
-    def make_exact(self) -> None:
-        for name, base in self._base.items():
-            self._shared[name].copy_(base)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

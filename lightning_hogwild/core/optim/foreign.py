@@ -1,10 +1,11 @@
 """Watches the optimizers that aren't torch's own, or that hold tensors from outside the module."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_hogwild.core.copies.subclasses import is_opaque
@@ -22,21 +23,25 @@ _STEPS_JUDGED_AGAIN = 16
 
 def is_foreign(optimizer: Any, parameters: Sequence[Tensor]) -> bool:
     """torch's optimizers only add to the parameters that they were given, and never communicate."""
-    return not _is_stock(optimizer) or not _ids(optimizer) <= set(map(id, parameters))
+    return not is_stock(optimizer) or not _ids(optimizer) <= set(map(id, parameters))
+
+
+def has_masters(optimizers: Sequence[Any], module: nn.Module) -> bool:
+    """Whether torch's optimizers train master weights of the user's own, which are copied to the module afterwards."""
+    parameters, stepped = list(module.parameters()), set().union(*map(_ids, optimizers))
+    holds_others = any(is_stock(one) and is_foreign(one, parameters) for one in optimizers)
+    return holds_others and any(p.requires_grad and id(p) not in stepped for p in parameters)
 
 
 def shows_updates(optimizers: Sequence[Any], module: nn.Module) -> bool:
-    """Whether the module's weights change inside ``step``. Master weights of the user's own are copied after it."""
-    parameters = list(module.parameters())
-    stepped = set().union(*map(_ids, optimizers))
-    has_masters = any(_is_stock(one) and is_foreign(one, parameters) for one in optimizers)
-    return bool(optimizers) and not (has_masters and any(p.requires_grad and id(p) not in stepped for p in parameters))
+    """Whether the module's weights change inside ``step``."""
+    return any(map(_ids, optimizers)) and not has_masters(optimizers, module)
 
 
 def may_overwrite(optimizers: Sequence[Any], module: nn.Module) -> set[int]:
     """The ids of the parameters that an optimizer might overwrite."""
     parameters = list(module.parameters())
-    return {id(p) for one in optimizers if is_foreign(one, parameters) for p in _may_write(one, parameters)}
+    return {id(p) for one in optimizers if is_foreign(one, parameters) for p in may_write(one, parameters)}
 
 
 class ForeignOptimizers:
@@ -46,25 +51,38 @@ class ForeignOptimizers:
         self._team, self._must_share = team, must_share
         self._watched: dict[tuple[int, ...], _Foreign] = {}  # By the ids of the optimizer and the module's parameters.
 
+    @property
+    def overwritten(self) -> set[int]:
+        """The ids of the parameters that an optimizer overwrites with its own copy in each step."""
+        return set().union(*(foreign.overwritten for foreign in self._watched.values() if foreign.steps))
+
     def start(self, optimizers: Sequence[Any], module: nn.Module) -> None:
         """Ends a meeting point. All workers call it."""
-        everything, known, self._watched = list(module.parameters()), self._watched, {}
-        for optimizer in (optimizer for optimizer in optimizers if is_foreign(optimizer, everything)):
-            parameters = [p for p in everything if _has_arithmetic(p)]
-            key = id(optimizer), *map(id, parameters), *map(id, _may_write(optimizer, parameters))
-            must_share = self._must_share and type(optimizer) not in KNOWN
-            self._watched[key] = known.get(key) or _Foreign(optimizer, parameters, self._team, must_share=must_share)
-            self._watched[key].leave_meeting()
+        known, self._watched = self._watched, {}
+        for key, optimizer, parameters in _foreign_among(optimizers, module):
+            self._watched[key] = known.get(key) or self._build(optimizer, parameters)
+            self._watched[key].copies.join_pools()
+        self.leave_meeting()
+
+    def add(self, optimizers: Sequence[Any], module: nn.Module) -> None:
+        """While training. Until the next meeting point, each worker keeps their running copies to itself."""
+        for key, optimizer, parameters in _foreign_among(optimizers, module):
+            if not any(foreign.owns(optimizer) for foreign in self._watched.values()):
+                self._watched[key] = self._build(optimizer, parameters)
+
+    def leave_meeting(self) -> None:
+        for foreign in self._watched.values():
+            foreign.leave_meeting()
 
     def with_shareable_state(self, optimizers: Sequence[Any]) -> list[Any]:
         """Leaves out the foreign classes. Asking to share their state is answered after their first steps."""
         watched = {key[0] for key in self._watched}
         return [optimizer for optimizer in optimizers if id(optimizer) not in watched or type(optimizer) in KNOWN]
 
-    def after_step(self, stepped: Collection[Any]) -> None:
-        """If ``stepped`` is empty, all count as stepped."""
+    def after_step(self, optimizer: Any) -> None:
+        """With None, all count as stepped."""
         for foreign in self._watched.values():
-            if not stepped or foreign.optimizer in stepped:
+            if optimizer is None or foreign.owns(optimizer):
                 foreign.after_step()
 
     def before_checkpoint(self) -> None:
@@ -72,13 +90,9 @@ class ForeignOptimizers:
         for foreign in self._watched.values():
             foreign.before_checkpoint()
 
-    def copied_parameters(self) -> set[int]:
-        """The ids of those of which an optimizer is known to keep a copy."""
-        return {id(parameter) for foreign in self._watched.values() for parameter in foreign.copied}
-
-    def can_judge(self, model: SharedModel) -> bool:
+    def can_judge(self) -> bool:
         """Whether the copies of the weights can be told by now. Exchanges in a step wait for that."""
-        return not self._watched or model.exchanger.steps >= _STEPS_BEFORE_JUDGING
+        return all(not 0 < foreign.steps < _STEPS_BEFORE_JUDGING for foreign in self._watched.values())
 
     def following(self, model: SharedModel) -> AbstractContextManager[object]:
         """A context for all that brings the other workers' updates into the parameters."""
@@ -97,6 +111,9 @@ class ForeignOptimizers:
     def release(self) -> None:
         self._watched = {}
 
+    def _build(self, optimizer: Any, parameters: Sequence[Tensor]) -> "_Foreign":
+        return _Foreign(optimizer, parameters, self._team, must_share=self._must_share and type(optimizer) not in KNOWN)
+
 
 class _Foreign:
     """Keeps its copies of the weights right."""
@@ -105,18 +122,26 @@ class _Foreign:
         self.optimizer, self.parameters, self._must_share = optimizer, parameters, must_share
         self._name = type(optimizer).__name__
         warn_if_poor(optimizer, team)
-        self.written = _may_write(optimizer, parameters)
+        self.written = may_write(optimizer, parameters)
         self.copies = WeightCopies(optimizer, parameters, set(map(id, self.written)), team)
         self._found: dict[str, Family] = {}
-        self.copied: list[Tensor] = []
-        self._has_judged = False
+        self.steps = 0
+        self.overwritten = set(map(id, self.written))
         largest = max(self.written, key=lambda p: p.numel() * p.requires_grad, default=None)
         self._detector = None if largest is None else UndoDetector(largest, self._name)
 
     def after_step(self) -> None:
+        self.steps += 1
         self.copies.after_step()
-        if not self._has_judged:
-            self.copied = [self.parameters[index] for family in self.copies.likely() for index in family]
+        if self.steps <= _STEPS_JUDGED_AGAIN and self.overwritten:
+            pairs = [
+                (self.parameters[index], copy) for family in self.copies.likely() for index, copy in family.items()
+            ]
+            self.overwritten &= {id(p) for p, copy in pairs if torch.equal(copy.to(p).view(p.shape), p)}
+
+    def owns(self, optimizer: Any) -> bool:
+        """SAM has other methods than ``step``, which end in that of the optimizer that it wraps."""
+        return any(optimizer is one for one in (self.optimizer, *vars(self.optimizer).values()))
 
     def before_checkpoint(self) -> None:
         self.copies.before_checkpoint(self._found)
@@ -131,13 +156,12 @@ class _Foreign:
 
     @contextmanager
     def following(self, model: SharedModel) -> Iterator[None]:
-        steps = model.exchanger.steps
+        steps = self.steps
         if steps <= _STEPS_JUDGED_AGAIN and model.aliased_names:
             self.copies.judge_again()
         self._found = found = self.copies.find(judge=steps > 0 or self.copies.weights_have_changed())
-        self._has_judged |= steps > 0
-        self.copied = [self.parameters[index] for family in found.values() for index in family]
-        model.give_up_aliases(self.copied, f"{self._name} keeps a copy of the weights")
+        copied = [self.parameters[index] for family in found.values() for index in family]
+        model.give_up_aliases(copied, f"{self._name} keeps a copy of the weights")
         if self._must_share and steps:
             self._must_share = False
             self._explain_sharing(has_copy=bool(found))
@@ -154,7 +178,14 @@ class _Foreign:
         )
 
 
-def _may_write(optimizer: Any, parameters: Sequence[Tensor]) -> list[Tensor]:
+def _foreign_among(optimizers: Sequence[Any], module: nn.Module) -> Iterator[tuple[tuple[int, ...], Any, list[Tensor]]]:
+    everything = list(module.parameters()) if optimizers else []
+    for optimizer in (optimizer for optimizer in optimizers if is_foreign(optimizer, everything)):
+        parameters: list[Tensor] = [p for p in everything if _has_arithmetic(p)]
+        yield (id(optimizer), *map(id, parameters), *map(id, may_write(optimizer, parameters))), optimizer, parameters
+
+
+def may_write(optimizer: Any, parameters: Sequence[Tensor]) -> list[Tensor]:
     """With tensors from outside the module, such as master weights, that is any parameter that is being trained."""
     own = _ids(optimizer)
     has_others = not own <= set(map(id, parameters))
@@ -166,7 +197,7 @@ def _has_arithmetic(parameter: Tensor) -> bool:
     return is_plain and parameter.is_floating_point() and parameter.itemsize > 1
 
 
-def _is_stock(optimizer: Any) -> bool:
+def is_stock(optimizer: Any) -> bool:
     return str(getattr(getattr(type(optimizer), "step", None), "__module__", "")).startswith("torch.optim.")
 
 

@@ -25,7 +25,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core.copies.exchanger import is_schedule_free
+from lightning_hogwild.core.copies.trained import is_schedule_free
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.optim.search import Families, Family
 from lightning_hogwild.core.workers.team import Team
@@ -41,7 +41,7 @@ _STEPS_WATCHED = _STEPS_BETWEEN_POOLING = 8
 
 
 class WeightCopies:
-    """Those of one optimizer. All workers build it, each with its module's parameters."""
+    """Those of one optimizer."""
 
     def __init__(self, optimizer: Any, parameters: Sequence[Tensor], written: Collection[int], team: Team) -> None:
         """``written`` holds the ids of the parameters that the optimizer may write."""
@@ -50,9 +50,7 @@ class WeightCopies:
         self._searched: dict[str, Family] | None = None  # What `_chosen` was chosen from.
         self._chosen: dict[str, Family] = {}
         self._sizes = [parameter.numel() * (id(parameter) in written) for parameter in parameters]
-        specs = dict.fromkeys(_POOLS, TensorSpec((sum(self._sizes),), (1,), torch.float32))
-        self._arena = Arena(specs, team.node.rank, team.node.gather, dormant=specs)  # Few optimizers use them.
-        self._pools = [self._arena.shared(name) for name in _POOLS]
+        self._pools: list[Tensor] = []
         self._pooled_at = 0
         self._initial_norms = _norms(parameters)
         self._is_copy: dict[str, bool] = {}
@@ -65,6 +63,13 @@ class WeightCopies:
             if self._initial_norms[list(family)].any() and self._distance(family) < _NEAR_WHEN_LOADED:
                 self._is_copy[path] = True
                 self._undivided.add(path)
+
+    def join_pools(self) -> None:
+        """All workers call it."""
+        if any(self._team.gather(not self._pools)):
+            node, specs = self._team.node, dict.fromkeys(_POOLS, TensorSpec((sum(self._sizes),), (1,), torch.float32))
+            self._arena = Arena(specs, node.rank, node.gather, lazy=specs)  # Few optimizers use them.
+            self._pools = [self._arena.shared(name) for name in _POOLS]
 
     def find(self, *, judge: bool = False) -> dict[str, Family]:
         """Optimizers make and replace their tensors freely, so this checks anew. Each path is judged once."""
@@ -133,7 +138,8 @@ class WeightCopies:
     def enter_meeting(self, copies: dict[str, Family]) -> None:
         """All workers call it, when their parameters are equal."""
         team = self._team
-        for number, path in enumerate(sorted(set().union(*team.gather(self._running(copies))))):
+        running = set().union(*team.gather(self._running(copies))) if self._pools else ()
+        for number, path in enumerate(sorted(running)):
             gaps, family = torch.zeros_like(self._pools[0]), copies.get(path, {})
             parts = gaps.split(self._sizes)
             for index, copy in family.items():

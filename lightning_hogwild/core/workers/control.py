@@ -32,6 +32,9 @@ class Field(IntEnum):
     DYING = 10  # Whether it has failed, and asks the others to go on without it.
     DROPPED = 11  # Whether they do. Rank 0 writes it.
     TICKETS = 12  # How many it has drawn.
+    HANDED_IN = 13  # The last synchronous step whose update it has brought to the shared model.
+    ROWS = 14  # The rows of aliased tables that it has updated.
+    WAITING = 15  # Whether it waits for another worker.
     MARKS = 16  # These two begin runs of words, which the journal fills.
     EXPECTED = 24
 
@@ -45,6 +48,7 @@ _ROW = 32  # Words in a row: whole cache lines, so that workers don't contend fo
 _CALLED, _HAS_FAULT, _TAKEN, _POSTED = range(4)  # The words of the last row, which is everyone's.
 _CAUSE_BYTES = 16384
 _TICKETS_KEPT = 4096
+_LONGEST_TICK = 1.0  # Seconds. A longer gap between two looks means that the whole job was suspended.
 
 
 class ControlBlock:
@@ -196,3 +200,19 @@ class ControlBlock:
             return False
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, rank)
         return True
+
+
+class Stillness:
+    """For how long one word of each worker has stayed the same."""
+
+    def __init__(self, control: ControlBlock, field: Field) -> None:
+        self._control, self._field = control, field
+        self._words, self._seconds, self._looked_at = [0] * control.workers, [0.0] * control.workers, time.monotonic()
+
+    def longer_than(self, limit: float) -> list[int]:
+        """Those ranks, without the ones that have ended."""
+        control, before, self._looked_at = self._control, self._looked_at, time.monotonic()
+        words, tick = control.column(self._field), min(self._looked_at - before, _LONGEST_TICK)
+        self._seconds = [(s + tick) * (a == b) for s, a, b in zip(self._seconds, words, self._words, strict=True)]
+        self._words, ended = words, {*control.flagged(Field.LEFT), *control.flagged(Field.DROPPED)}
+        return [rank for rank, seconds in enumerate(self._seconds) if seconds > limit and rank not in ended]

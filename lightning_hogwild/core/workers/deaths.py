@@ -12,14 +12,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
-from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
-from lightning_hogwild.core.workers.health import Health
+from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field, Stillness
+from lightning_hogwild.core.workers.health import Health, describe_hang
 from lightning_hogwild.core.workers.journal import Journal
 
 log = logging.getLogger(__name__)
 
 DIED = "died without a word: it was killed, perhaps for lack of memory, or it crashed"
-_LONGEST_TICK = 1.0  # Seconds. A longer gap between two looks means that the whole job was suspended.
+_LONGEST_PULSE = 1.0  # Seconds between two turns of a supervisor's thread.
 _WAIT_FOR_KILL = 1.0  # A process in a stuck driver call may never end, but it runs no more code either.
 _LONGEST_CAUSE, _LONGEST_TRACEBACK = 1000, 12000  # Characters.
 
@@ -41,7 +41,7 @@ class Deaths:
     def __init__(self, control: ControlBlock, health: Health, journal: Journal, timeout: timedelta | None) -> None:
         self._control, self._health, self._journal = control, health, journal
         self._limit = math.inf if timeout is None else timeout.total_seconds()
-        self._beats, self._pulses = _Stillness(control, Field.BEAT), _Stillness(control, Field.PULSE)
+        self._beats, self._pulses = Stillness(control, Field.BEAT), Stillness(control, Field.PULSE)
         self.survived: list[Death] = []  # On rank 0, in this session.
         self.fatal_because: str | None = None  # Set while no worker can be spared.
         self.may_stand_still = False  # Set while this worker does something that has no time limit.
@@ -90,11 +90,11 @@ class Deaths:
 
     @property
     def _hang(self) -> str:
-        return f"made no progress for {self._limit:g} s, which is the strategy's `timeout`"
+        return describe_hang(self._limit)
 
     def _watch_rank_zero(self, *, has_hung: bool) -> None:
         """If its supervisor can't run either, nothing else would end it, and the launcher would wait for ever."""
-        if 0 in self._pulses.longer_than(min(self._limit / 2, _LONGEST_TICK)) and has_hung:
+        if 0 in self._pulses.longer_than(min(self._limit / 2, _LONGEST_PULSE)) and has_hung:
             log.error(f"Hogwild worker rank 0 {self._hang}. All workers stop.")
             self._control.report(Fault(0, self._hang))
             self._kill(0)
@@ -123,19 +123,3 @@ class Deaths:
         self.survived.append(death)
         log.error(f"{death} The run goes on with {left} of {control.workers} workers.\n{death.traceback}".rstrip())
         health.drop(death.rank)
-
-
-class _Stillness:
-    """For how long one word of each worker has stayed the same."""
-
-    def __init__(self, control: ControlBlock, field: Field) -> None:
-        self._control, self._field = control, field
-        self._words, self._seconds, self._looked_at = [0] * control.workers, [0.0] * control.workers, time.monotonic()
-
-    def longer_than(self, limit: float) -> list[int]:
-        """Those ranks, without the ones that have ended."""
-        control, before, self._looked_at = self._control, self._looked_at, time.monotonic()
-        words, tick = control.column(self._field), min(self._looked_at - before, _LONGEST_TICK)
-        self._seconds = [(s + tick) * (a == b) for s, a, b in zip(self._seconds, words, self._words, strict=True)]
-        self._words, ended = words, {*control.flagged(Field.LEFT), *control.flagged(Field.DROPPED)}
-        return [rank for rank, seconds in enumerate(self._seconds) if seconds > limit and rank not in ended]

@@ -22,6 +22,7 @@ class Report(NamedTuple):
     state: Any = None  # What the others take over if this worker is the furthest.
     wants_pause: bool = False  # It has a checkpoint to save, which can't wait for a slow worker.
     owes: bool = False  # It has batches from earlier positions to train, before it can meet.
+    due_to_sync: bool = False  # The workers are to synchronise at this position.
 
     @property
     def is_idle(self) -> bool:
@@ -30,7 +31,11 @@ class Report(NamedTuple):
     @property
     def must_wait(self) -> bool:
         """Whether it can't go on before the workers have met."""
-        return not self.owes and (self.is_idle or self.due_by_count or self.position == self.meet_at)
+        return not self.owes and (self.exhausted or self.due_to_sync or self.needs_meeting)
+
+    @property
+    def needs_meeting(self) -> bool:
+        return self.at_step_limit or self.due_by_count or self.position == self.meet_at
 
     @property
     def must_call(self) -> bool:
@@ -42,9 +47,10 @@ class Report(NamedTuple):
 class Action(Enum):
     TRAIN = auto()  # Some workers have batches to train before the team can meet.
     MEET = auto()
+    SYNC = auto()  # Give all workers the same module, and go on without a meeting point.
     STOP = auto()  # Meet at once, though some workers still have batches to train.
     END_EPOCH = auto()
-    PAUSE = auto()  # Meet at once, each at its own position, and then go on from there.
+    PAUSE = auto()  # Stand still for a checkpoint of rank 0's module, each at its own position.
 
 
 class Decision(NamedTuple):
@@ -62,14 +68,17 @@ def decide(by_rank: Mapping[int, Report]) -> Decision:
     furthest_rank, furthest = max(ranked, key=lambda entry: (entry[1].position, entry[1].progress))
     behind = frozenset(rank for rank, report in ranked if report.position < furthest.position)
     catching_up = {rank for rank, report in ranked if report.owes or (rank in behind and not report.is_idle)}
-    if any(report.wants_pause for report in reports):
+    wants_pause = any(report.wants_pause for report in reports)
+    by_clock = wants_pause or any(report.due_by_clock for report in reports)
+    if wants_pause and not by_rank[0].exhausted:  # If it is, it lacks the others' edits, and they must meet.
         return Decision(Action.PAUSE, furthest_rank, furthest, meet_at=furthest.meet_at)
     if all(report.exhausted for report in reports):
         return Decision(Action.END_EPOCH, furthest_rank, furthest, passing=behind)
     if any(report.wants_stop for report in reports):
         return Decision(Action.STOP, furthest_rank, furthest, passing=behind)
     if not catching_up:
-        return Decision(Action.MEET, furthest_rank, furthest, passing=behind)
-    meet_at = furthest.position if any(report.due_by_clock for report in reports) else furthest.meet_at
+        only_syncs = furthest.due_to_sync and not (by_clock or any(report.needs_meeting for report in reports))
+        return Decision(Action.SYNC if only_syncs else Action.MEET, furthest_rank, furthest, passing=behind)
+    meet_at = furthest.position if by_clock else furthest.meet_at
     waiting = {rank for rank, report in ranked if report._replace(meet_at=meet_at).must_wait}
     return Decision(Action.TRAIN, furthest_rank, furthest, waiting=frozenset(waiting - catching_up), meet_at=meet_at)

@@ -1,12 +1,13 @@
 """Whether the workers are alive and well, and waits that end when one of them isn't."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field
+from torch.distributed.constants import default_pg_timeout
+
+from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field, Stillness
 from lightning_hogwild.core.workers.node import Node
 from lightning_hogwild.core.workers.roster import Awaited, Roster
 
@@ -25,6 +26,10 @@ class WorkerError(RuntimeError):
         super().__init__(fault if isinstance(fault, str) else f"Hogwild worker rank {fault.rank} {fault.cause}")
 
 
+def describe_hang(seconds: float) -> str:
+    return f"made no progress for {seconds:g} s, which is the strategy's `timeout`"
+
+
 class Health:
     def __init__(
         self, control: ControlBlock, node: Node, roster: Roster | None, min_workers: int, timeout: timedelta | None
@@ -33,7 +38,7 @@ class Health:
         self.min_workers, self.may_lose_workers = min_workers, min_workers < control.workers
         self.pids = roster.pids if roster else []
         self.is_terminated = False  # Whether SIGTERM has reached a worker that the others may go on without.
-        self._longest_lock_wait = math.inf if timeout is None else 2 * timeout.total_seconds()
+        self._timeout = (timeout or default_pg_timeout).total_seconds()
         if roster:
             self._leave_out_the_dead(roster.living)
             roster.wait = self.wait_while
@@ -42,10 +47,9 @@ class Health:
         """Raises if a worker has failed. It is the heartbeat too, so call it after every batch of any stage."""
         if self._control.has_fault and (fault := self._control.first_fault()):
             raise WorkerError(fault)
-        if self.may_lose_workers:
-            if self.is_terminated:
-                raise SystemExit
-            self._control.increment(Field.BEAT)
+        if self.is_terminated:
+            raise SystemExit
+        self._control.increment(Field.BEAT)
 
     def report_fault(self, cause: str) -> None:
         self._control.report(Fault(self._control.rank, cause))
@@ -66,8 +70,8 @@ class Health:
 
     def keep_waiting_for_lock(self, seconds: float) -> bool:
         """True, but it raises if a worker has failed and the lock has been busy for a while."""
-        if self.may_lose_workers and seconds > self._longest_lock_wait:
-            self.report_fault(f"has waited {seconds:.0f} s for a lock, which a worker that can't be killed may hold")
+        if seconds > 2 * self._timeout:
+            self.report_fault(f"has waited {seconds:.0f} s for a lock, which a worker that is stuck may hold")
         if seconds > _LOCK_WAIT_AFTER_FAULT or (self.may_lose_workers and not self._control.has_fault):
             self.check()
         return True
@@ -76,7 +80,19 @@ class Health:
         self, awaited: Awaited, give_up: Callable[[], object] = lambda: False, where: str = "at a meeting point"
     ) -> bool:
         """Waits until ``awaited()`` names no rank, or until ``give_up()``, and returns True for the first."""
+        self._control.set(Field.WAITING, 1)
+        try:
+            return self._wait_while(awaited, give_up, where)
+        finally:
+            self._control.set(Field.WAITING, 0)
+
+    def waiting(self) -> list[int]:
+        """This machine's workers that wait for another."""
+        return self._control.flagged(Field.WAITING)
+
+    def _wait_while(self, awaited: Awaited, give_up: Callable[[], object], where: str) -> bool:
         start, patience, pause = time.monotonic(), PATIENCE, 5e-5
+        beats = Stillness(self._control, Field.BEAT)
         while True:
             self.check()
             # Read in this order. Once the last worker has come, the others go on, and may leave or start a collective.
@@ -89,6 +105,8 @@ class Health:
                 if left[rank]:
                     self.check()
                     raise WorkerError(Fault(rank, f"has ended its run while others wait for it {where}"))
+            if not self.may_lose_workers and (stuck := set(beats.longer_than(self._timeout)).intersection(missing)):
+                self._control.report(Fault(min(stuck), describe_hang(self._timeout)))
             if (waited := time.monotonic() - start) > patience:
                 late = ", ".join(f"rank {rank}" for rank in missing)
                 log.warning(f"Hogwild worker rank {self._control.rank} has waited {waited:.0f} s {where} for {late}.")

@@ -8,35 +8,26 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-# In steps. With the labels split between a fast and a slow worker, these reach DDP's accuracy.
-_FAR_FROM_THE_END, _SHARE_OF_THE_REST, _END_UNKNOWN = 16, 1 / 8, 4
+# With the labels split between a fast and a slow worker, these reach DDP's accuracy.
+_SHARE_OF_THE_REST, _STEPS_IF_END_UNKNOWN = 1 / 8, 4
 
 
 @dataclass(frozen=True)
 class LeadLimit:
     """The limit from one meeting point to the next. Positions count batches."""
 
-    max_lead: float | None  # In steps. None is a limit that tightens as the meeting point nears.
-    batches_per_step: int
-    start: int
-    ends: Sequence[float]
-    """The position at which each worker will stop, for the meeting point or its shard's end. Infinite if unknown."""
+    steps: float
+    batches_per_step: int = 1
+    end: float | None = None
+    """The position of the meeting point, if the limit is to tighten as that nears. Infinite if unknown."""
 
     def holding_back(self, rank: int, positions: Sequence[int], training: Iterable[int]) -> list[int]:
         """Those of ``training`` that must move before ``rank`` begins a batch. The furthest behind never waits."""
-        own = self._progress(rank, positions[rank])
-        allowed = self._steps_allowed(own) * self.batches_per_step
-        return [other for other in training if own - self._progress(other, positions[other]) >= allowed]
+        allowed = self._steps_allowed(positions[rank]) * self.batches_per_step
+        return [other for other in training if positions[rank] - positions[other] >= allowed]
 
-    def _progress(self, rank: int, position: int) -> float:
-        """The share of its batches that a worker has done, in batches of the worker that has the most."""
-        most, own = max(self.ends) - self.start, self.ends[rank] - self.start
-        if most == math.inf:
-            return position - self.start
-        return (position - self.start) * most / own if own > 0 else most
-
-    def _steps_allowed(self, progress: float) -> float:
-        if self.max_lead is not None:
-            return self.max_lead
-        left = (max(self.ends) - self.start - progress) / self.batches_per_step
-        return _END_UNKNOWN if left == math.inf else max(1, min(_FAR_FROM_THE_END, int(left * _SHARE_OF_THE_REST)))
+    def _steps_allowed(self, position: int) -> float:
+        if self.end is None:
+            return self.steps
+        left = (self.end - position) / self.batches_per_step
+        return _STEPS_IF_END_UNKNOWN if left == math.inf else max(1, min(self.steps, int(left * _SHARE_OF_THE_REST)))

@@ -27,7 +27,6 @@ class WorkerStats:
     """Running totals for one worker: seconds of exchanging and of waiting for others, and optimizer steps."""
 
     exchanging: float = 0.0
-    watching: float = 0.0  # The part of that which goes to telling edits from steps.
     waiting: float = 0.0
     updates: int = 0
     missed: int = 0  # Summed over the updates: the others' updates between reading the weights and writing the change.

@@ -1,12 +1,11 @@
 """Adjusts the loaders that Lightning has prepared for several ranks."""
 
 import copy
-import os
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from itertools import chain, islice, repeat
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler
 
 
 class IndexSource:
@@ -121,14 +120,3 @@ class DealtBatches(IndexSource):
     def __iter__(self) -> Iterator[Any]:
         steps = self._steps
         return islice(chain.from_iterable(repeat(self.own, steps.stop)), steps.start, steps.stop, steps.step)
-
-
-def vary_worker_seeds(loader: object, worker_init_fn: Callable[[int], None]) -> None:
-    """Not for iterable datasets, which may rely on equal seeds to cut one shuffled stream into shards."""
-    if (
-        isinstance(loader, DataLoader)
-        and not isinstance(loader.dataset, IterableDataset)
-        and loader.worker_init_fn is None
-        and os.environ.get("PL_SEED_WORKERS", "0") == "0"
-    ):
-        loader.worker_init_fn = worker_init_fn

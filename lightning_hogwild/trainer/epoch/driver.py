@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -26,15 +27,15 @@ class EpochDriver:
     """Reports where this worker stands, and does what the team decides.
 
     The epoch's end, ``max_steps``, and validation and checkpoints by count fall on the same position for all, so a
-    worker that gets there waits. A stop, or anything by the clock, starts with a call, which the others answer after
-    their batch.
+    worker that gets there waits. So it does every so many steps, to synchronise. A stop, or anything by the clock,
+    starts with a call, which the others answer after their batch.
     """
 
     def __init__(
         self, trainer: Any, session: Session, team: Team, options: Options, samplers: InjectedSamplers
     ) -> None:
         self._trainer, self._session, self._team, self._roll_calls = trainer, session, team, team.roll_calls
-        self._max_lead, self.balance, self._samplers = options.max_lead, options.balance, samplers
+        self._options, self.balance, self._samplers = options, options.balance, samplers
         self.rates = HookRates(trainer.strategy, team)
         self.loop = EpochLoop(trainer, self.rates)
         self.stages = Stages(self.loop)
@@ -43,12 +44,20 @@ class EpochDriver:
         self.loaded: Progress | None = None  # From the checkpoint that this run was given.
         self._epoch_undo = ExitStack()
         self._meet_at: int | None = None
-        self._has_communicated = False
+        self._sync_at = self._next_meeting = math.inf  # Positions.
+        self._level_at = 0
+        self._has_communicated = self._has_warned = False
 
     @property
     def in_lock_step(self) -> bool:
         """Whether the module has called a collective in its steps since the last meeting point."""
         return self._has_communicated or (self._session.training and self._team.collectives.are_recent)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this worker has run the hooks of every batch since the workers last held the same module."""
+        has_passed = self._session.batches < self.loop.position - self._level_at and not self.balance
+        return not (has_passed or (self.queue and self.queue.has_cut_batch))
 
     @property
     def _queue(self) -> WorkQueue:
@@ -61,6 +70,8 @@ class EpochDriver:
             if progress.counts == self.stages.counts:
                 self.stages.resume(progress)
                 self.rates.resume(progress.rates_set_at, progress.latest_rates)
+                if self._team.rank == 0:
+                    self._session.synchroniser.hold(progress.held)
 
     def begin_epoch(self, data: TrainingData) -> None:
         loop, resumed, rank = self.loop, self.stages.resumed, self._team.rank
@@ -92,6 +103,8 @@ class EpochDriver:
             queue.advance()  # Before any call is answered, since a checkpoint needs the order that this draws.
         while True:
             report = self._report()
+            if report.must_wait:  # A worker in a synchronous step takes the position to mean that the update is in.
+                self._session.flush()
             journal.set_position(self._trained_up_to() if report.owes else report.position)
             must_answer = report.must_wait or report.must_call or self._roll_calls.called
             while must_answer or (limit is not None and not self._session.keep_within(limit)):
@@ -112,7 +125,7 @@ class EpochDriver:
     def pause_in_batch(self) -> bool:
         """Returns False if there was no pause, because another worker waits for this one in a collective."""
         self.remember_collectives()
-        self._session.flush(before_meeting=True)
+        self._session.flush()
         report = Report(self.loop.position, meet_at=self._meet_at, wants_pause=True)
         if self._session.roll_call(lambda: report, self._roll_calls.stuck_in_collective) is None:
             return False
@@ -130,7 +143,10 @@ class EpochDriver:
         loop, trainer = self.loop, self._trainer
         self._team.journal.set_position(self._trained_up_to())
         limit = self._lead_limit()
-        self._session.start(trainer.optimizers, own_rng=self._queue.has_shuffled, position=loop.position)
+        self._next_meeting, stepper = loop.next_meeting, self._session.stepper
+        stepper.on_update, stepper.is_synchronous = loop.after_optimizer_step, self._is_synchronous
+        stepper.may_update_by_hand = not loop.is_automatic
+        self._session.start(trainer.optimizers, loop.position)
         self.rates.accept()
         self._has_communicated = False
         if resumed := self.stages.begin_training():
@@ -138,27 +154,42 @@ class EpochDriver:
                 self.checkpoints.savers.saved_at = trainer.global_step
             else:
                 loop.notify_callbacks()
+        self._count_from(loop.position)
         return limit
+
+    def _count_from(self, position: int) -> None:
+        """All workers call it, when they hold the same module."""
+        batches = self._trainer.accumulate_grad_batches
+        self._level_at = position
+        self._sync_at = (position // batches + self._session.sync_interval) * batches
+        self.checkpoints.keep_fallback()
+
+    def _is_synchronous(self) -> bool:
+        """Asked within an update: whether it is the last before the workers wait for each other."""
+        loop, data = self.loop, self._queue.data
+        if loop.is_out_of_turn:
+            return False
+        end = min(self._sync_at, self._next_meeting, self._meet_at or math.inf)
+        is_last = loop.position + self._trainer.accumulate_grad_batches > end
+        ends_stream = data.is_done and data.own_batches == math.inf
+        return is_last or ends_stream or self.checkpoints.savers.are_due_at(self._trainer.global_step + 1)
 
     def _trained_up_to(self) -> int:
         owed_from = self._queue.owed_from
         return self.loop.position if owed_from is None else owed_from
 
     def _lead_limit(self) -> LeadLimit | None:
-        """By default there is none where every shard is a fair sample of the same data."""
-        loop, max_lead, data = self.loop, self._max_lead, self._queue.data
-        if max_lead == math.inf or (max_lead is None and self.balance):
+        """By default it tightens before a meeting point, unless every shard is a fair sample of the same data."""
+        loop, options, data = self.loop, self._options, self._queue.data
+        if options.lead == math.inf or (options.max_lead is None and self.balance):
             return None
         is_shuffled_by_lightning = all(getattr(self._samplers.of(loader), "shuffle", False) for loader in data.loaders)
-        shards = self._roll_calls.gather((is_shuffled_by_lightning, data.own_batches))
-        if max_lead is None and set(shards.values()) == {(True, data.own_batches)}:
-            return None
-        meeting = loop.next_meeting
-        lengths = [shards[rank][1] if rank in shards else 0 for rank in range(self._team.size)]
-        ends = [min(length, meeting) for length in lengths]
-        if loop.validates_by_clock or self.balance or math.inf in lengths:
-            ends = [math.inf] * len(ends)
-        return LeadLimit(max_lead, self._trainer.accumulate_grad_batches, loop.position, ends)
+        shards = set(self._roll_calls.gather((is_shuffled_by_lightning, data.own_batches)).values())
+        end = None
+        if options.max_lead is None and shards != {(True, data.own_batches)}:
+            is_unknown = loop.validates_by_clock or any(length == math.inf for _, length in shards)
+            end = math.inf if is_unknown else loop.next_meeting
+        return LeadLimit(options.lead, self._trainer.accumulate_grad_batches, end)
 
     def _report(self) -> Report:
         loop, queue, checkpoints = self.loop, self._queue, self.checkpoints
@@ -170,7 +201,8 @@ class EpochDriver:
         has_clock, due = loop.validates_by_clock, loop.validation_due
         by_count = (due and not (has_clock or wants_stop)) or bool(checkpoints.savers.by_step)
         flags = queue.exhausted or loop.at_end, loop.at_max_steps, by_count, due and has_clock, wants_stop
-        return Report(loop.position, *flags, self._meet_at, wants_pause=wants_pause)
+        due_to_sync = loop.position >= self._sync_at
+        return Report(loop.position, *flags, self._meet_at, wants_pause=wants_pause, due_to_sync=due_to_sync)
 
     def _full_report(self) -> Report:
         loop = self.loop
@@ -181,7 +213,7 @@ class EpochDriver:
         """Returns the decision to meet, or None if this worker is to train on."""
         refuse_collectives_in_steps(self._team)
         self.remember_collectives()
-        self._session.flush(before_meeting=True)
+        self._session.flush()
         while True:
             with self._waiting():
                 decision = self._session.roll_call(self._full_report, self._should_leave_roll_call)
@@ -192,9 +224,9 @@ class EpochDriver:
             _, furthest_batch = furthest.state or (None, Batch.CLOSED)
             is_idle_call = decision.action is Action.MEET and not (furthest.is_idle or furthest_batch.is_open)
             has_new_batches = decision.action is not Action.PAUSE and self._queue.answer_deaths()
-            if has_new_batches or decision.action is Action.PAUSE or is_idle_call:
+            if has_new_batches or decision.action in (Action.PAUSE, Action.SYNC) or is_idle_call:
                 if not has_new_batches:
-                    self._pause()
+                    self._synchronise(furthest.position) if decision.action is Action.SYNC else self._pause()
                 if not ((report := self._report()).must_wait or report.must_call):
                     return None
             elif decision.action is not Action.TRAIN:
@@ -203,10 +235,26 @@ class EpochDriver:
                 return None
 
     def _pause(self) -> None:
-        with self._waiting():
-            self._session.enter_meeting()
-        self.checkpoints.save_due(at_one_step=False)
-        self._session.start(self._trainer.optimizers, own_rng=self._queue.has_shuffled, position=None)
+        with self._session.paused():
+            self.checkpoints.save_due(at_one_step=False)
+
+    def _synchronise(self, position: int) -> None:
+        self._warn_of_same_batches()
+        self._session.synchronise()
+        self._count_from(position)
+
+    def _warn_of_same_batches(self) -> None:
+        team = self._team
+        marks = [team.journal.entry(rank).marks for rank in team.living]
+        checksums = {(one.first_batch, one.all_batches) for one in marks}
+        if team.rank == 0 and not self._has_warned and len(marks) > len(checksums) == 1 and all(*checksums):
+            self._has_warned = True
+            warnings.warn(
+                "All workers get the same training batches, so each sample is trained once for each worker. Shard the "
+                "data: in an iterable dataset, yield only every `trainer.world_size`-th sample, starting at "
+                "`trainer.global_rank`. For any other, use a `DistributedSampler`, or let Lightning add one.",
+                stacklevel=1,
+            )
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -228,7 +276,7 @@ class EpochDriver:
             raise RuntimeError(
                 f"Rank {stuck[0]} waits in a collective inside a training step, but rank {team.rank} has no "
                 "batch in which to answer it. Give all workers equally many batches and the same calls of "
-                "`all_gather` or `torch.distributed`, or move those calls to the end of the epoch."
+                "collectives, or move those calls to the end of the epoch."
             )
         return bool(stuck) and not must_wait
 
@@ -243,6 +291,7 @@ class EpochDriver:
                 self._queue.close()
                 loop.end_epoch()
             trainer.should_stop = any(team.gather(trainer.should_stop))
+            self._warn_of_same_batches()
             self._session.enter_meeting()
             self.rates.agree(loop.total_batches)
             if not loop.is_automatic and decision.passing:
@@ -251,6 +300,7 @@ class EpochDriver:
             sync_step_values(trainer, team)
             if any(team.gather(loop.validation_due)):
                 loop.agree_to_validate()
+        self.checkpoints.enter_meeting()
         self.checkpoints.save_due(at_one_step=True)
         return loop.batch.is_open
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +49,9 @@ class WorkQueue:
         self._has_warned = False
         self._orders: list[replay.Order] = []
         self.has_shuffled = balance
-        """Whether the sampler has drawn this epoch's order, for which all workers need the same random numbers."""
+        """Whether the sampler has drawn this epoch's order, which a checkpoint then holds."""
+        self.has_cut_batch = False  # Whether one has begun and not ended, as after an error in it.
+        self._balance = balance
         team.journal.begin(self._marks)
 
         obstacle = "`training_step` takes `dataloader_iter`" if data.steps_fetch else None
@@ -87,12 +90,20 @@ class WorkQueue:
         job = None if is_accumulating else self._next_job()  # The job would wipe out the gradients.
         return job.position if job and job.position < position else None
 
+    @property
+    def _has_job_beside_own_batch(self) -> bool:
+        """The job goes first, so that the edits of this worker's own batch follow both updates."""
+        marks, position = self._marks, self._loop.position
+        if marks.own != position or marks.has_ended or position % self._accumulation:
+            return False
+        return (job := self._next_job()) is not None and job.position == position
+
     def advance(self) -> None:
         """Trains what is owed first, or else takes the loop to its next position."""
         marks, position = self._marks, self._loop.position
         if marks.own < position and not marks.has_ended:
             self._train_own(marks.own)
-        elif self.owed_from is not None:
+        elif self.owed_from is not None or self._has_job_beside_own_batch:
             self._train_job_out_of_turn()
         elif marks.own == position and not marks.has_ended:
             self._train_own()
@@ -106,10 +117,8 @@ class WorkQueue:
                 self._loop.pass_batch()
 
     def after_fetch(self) -> None:
-        """A sampler shuffles at the epoch's first fetch. Only then may the workers' random streams differ."""
-        if not self.has_shuffled and self._session.training:
-            self.has_shuffled = True
-            self._session.use_own_rng()
+        """A sampler shuffles at the epoch's first fetch."""
+        self.has_shuffled |= self._session.training
 
     def answer_deaths(self) -> bool:
         """All workers call it after a roll call. Returns whether the batches have been dealt anew."""
@@ -226,16 +235,18 @@ class WorkQueue:
     def _train(self, fetcher: Any, position: int | None) -> bool:
         """Says whether there was a batch."""
         loop, session, is_automatic = self._loop, self._session, self._loop.is_automatic
-        session.begin_batch(
-            loop.position if position is None else position, loop.after_optimizer_step, is_closure=is_automatic
-        )
-        if has_trained := loop.train(fetcher, self._mark, position):
-            # Lightning can't count an unwrapped optimizer's steps, so under manual optimisation assume one.
-            session.step(optimized=self._team.journal.marks == self._marks or not is_automatic)
+        session.stepper.position, self.has_cut_batch = loop.position if position is None else position, True
+        with nullcontext() if position is None or self._balance else session.standing_in():
+            if has_trained := loop.train(fetcher, self._mark, position):
+                # Lightning can't count an unwrapped optimizer's steps, so under manual optimisation assume one.
+                optimized = self._team.journal.marks == self._marks or not is_automatic
+                session.step(optimized=optimized, in_turn=position is None or self._balance)
+        self.has_cut_batch = False
+        self._team.health.check()
         return has_trained
 
     def _mark(self) -> None:
-        self._session.mark(self._marks)
+        self._session.stepper.mark(self._marks)
 
 
 class _Fetcher:

@@ -9,8 +9,9 @@ def refuse_collectives_in_steps(team: Team, *, is_certain: bool = False) -> None
     """Call it while training. It ends the whole job, where any other error would end this worker alone."""
     if team.health.may_lose_workers and (is_certain or team.collectives.are_recent):
         error = ValueError(
-            "`min_workers` can't work with `self.all_gather` or `torch.distributed` calls inside a training step, "
-            "which need every worker. Move them to the end of the epoch, or leave `min_workers` out."
+            "`min_workers` can't work with `self.all_gather`, the strategy's collectives or `torch.distributed` calls "
+            "inside a training step, which need every worker. "
+            "Move them to the end of the epoch, or leave `min_workers` out."
         )
         team.health.report_fault(f"raised ValueError: {error}".rstrip("."))
         raise error

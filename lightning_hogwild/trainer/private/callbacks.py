@@ -38,19 +38,30 @@ def write_spiking_batches(trainer: Any, error: BaseException) -> None:
             path.write_text(json.dumps(detector.bad_batches, indent=4))
 
 
+def averaged_tensors(trainer: Any) -> list[Tensor]:
+    return [tensor for averager in callbacks_named(trainer, "WeightAveraging") for tensor in _tensors_of(averager)]
+
+
 def sync_callbacks(trainer: Any, team: Team) -> None:
-    """Gives all workers rank 0's record of checkpoints, and the weight average that has seen the most steps."""
+    """Gives all workers rank 0's record of checkpoints, and the weight average that has seen the most steps.
+
+    Among those it takes the slowest worker's, which has averaged the newest weights.
+    """
     savers, averagers = callbacks_named(trainer, "ModelCheckpoint"), callbacks_named(trainer, "WeightAveraging")
     records = list(map(_record_of, savers))
-    counts = [int(averager._average_model.n_averaged) for averager in averagers]
+    counts = [(int(averager._average_model.n_averaged), -team.stats.waiting) for averager in averagers]
     gathered = team.gather_by_rank((apply_to_collection(records, Tensor, Tensor.cpu), counts))
     if not trainer.is_global_zero:
         for saver, record in zip(savers, gathered[0][0], strict=True):
             vars(saver).update(record)
     for index, averager in enumerate(averagers):
         seen = {rank: counts[index] for rank, (_, counts) in gathered.items()}
-        for tensor in (*averager._average_model.parameters(), *averager._average_model.buffers()):
+        for tensor in _tensors_of(averager):
             team.broadcast(tensor, max(seen, key=seen.__getitem__))
+
+
+def _tensors_of(averager: Any) -> list[Tensor]:
+    return [*averager._average_model.parameters(), *averager._average_model.buffers()]
 
 
 def _record_of(saver: Any) -> dict[str, Any]:

@@ -48,8 +48,8 @@ NAMES = {
     "logged": "_computed _forward_cache cumulated_batch_size has_reset is_tensor value",
     "logged.meta": "metric_attribute on_epoch",
     "logged.meta.sync": "fn group op rank_zero_only should",
-    "ModelCheckpoint": """_find_last_checkpoints _last_global_step_saved _last_time_checked _monitor_candidates
-        _save_last_checkpoint _save_topk_checkpoint _train_time_interval""",
+    "ModelCheckpoint": """_every_n_train_steps _find_last_checkpoints _last_global_step_saved _last_time_checked
+        _monitor_candidates _save_last_checkpoint _save_topk_checkpoint _train_time_interval""",
     "WeightAveraging": "_average_model",
     "observer": "_child_processes",
 }

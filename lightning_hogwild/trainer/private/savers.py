@@ -36,6 +36,9 @@ class DueSavers:
                     stack.enter_context(replaced(saver, name, partial(self._save_or_note, index, getattr(saver, name))))
             yield
 
+    def are_due_at(self, step: int) -> bool:
+        return any(saver._every_n_train_steps and not step % saver._every_n_train_steps for saver in self._savers)
+
     def save(self, indices: set[int]) -> None:
         """All workers call it with the same indices, and with the same counters in their loops."""
         trainer = self._loop.trainer
@@ -53,7 +56,7 @@ class DueSavers:
         self.by_clock -= indices
 
     def _save_or_note(self, index: int, stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._session.training:
+        if self._session.is_paused or not self._session.training:
             stock(trainer, *args, **kwargs)
         elif self._savers[index]._train_time_interval is not None:
             self.by_clock.add(index)

@@ -2,17 +2,20 @@
 
 - One that is asked for at a meeting point is saved there.
 - One that ``ModelCheckpoint`` wants at a step makes that step a meeting point.
-- Its clock and SLURM's signal bring about a **pause**: all meet when their batch ends, each at its own position.
+- Its clock and SLURM's signal bring about a **pause**: all stand still when their batch ends, each at its own
+  position. The file has rank 0's module.
 - When rank 0's own code asks for one inside a batch, the pause takes place within that call.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from lightning_hogwild.core import Entry, Session, Team
+from torch import Tensor
+
+from lightning_hogwild.core import Entry, Session, Snapshot, Team
 from lightning_hogwild.launch.patching import replaced
 from lightning_hogwild.trainer.data import replay
 from lightning_hogwild.trainer.private.callbacks import sync_callbacks
@@ -25,6 +28,7 @@ from lightning_hogwild.trainer.private.savers import DueSavers
 from lightning_hogwild.trainer.private.stages import Stages
 from lightning_hogwild.trainer.progress import Batch, Progress, Shard, Stage
 from lightning_hogwild.trainer.rates import HookRates
+from lightning_hogwild.trainer.saving.fallback import Fallback, callback_states, snapshot_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -57,6 +61,8 @@ class _Worker(NamedTuple):
     fetched: int
     state: LoopState | None = None  # If it is in the epoch's training.
     is_in_batch: bool = True
+    has_edits: bool = False
+    held: dict[str, Tensor] | None = None
 
 
 class Checkpoints:
@@ -67,6 +73,8 @@ class Checkpoints:
         self._requeue = RequeueSignal(self._trainer, session.report_sigterm)
         self._stock_save = self._trainer.save_checkpoint
         self._calls: list[Call] = []  # Rank 0's calls of `trainer.save_checkpoint` that wait for a pause.
+        self.fallback: Fallback | None = None  # While training.
+        self.before_validation: Snapshot | None = None
         self.progress: Progress | None = None  # For the checkpoint that is being saved.
         self.together: bool | None = None
         """Whether all workers take part in the checkpoint that :meth:`prepare` has begun. None if there is none."""
@@ -79,6 +87,11 @@ class Checkpoints:
     def has_requests(self) -> bool:
         """Whether a checkpoint is wanted even if nothing has been trained, as by SLURM or the user's own code."""
         return bool(self._calls or self._requeue.is_pending or self._stages.has_given_up_hook)
+
+    @property
+    def is_validating(self) -> bool:
+        """Whether a resumed run would begin with this meeting point's validation."""
+        return self._loop.batch in (Batch.DUE, Batch.JUDGING)
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -105,6 +118,39 @@ class Checkpoints:
             for args, kwargs in calls:
                 self._stock_save(*args, **kwargs)
             self._requeue.answer(signals)
+
+    def keep_fallback(self) -> None:
+        """All workers call it when they hold the same module, before they train on."""
+        self.fallback = self.before_validation = None
+        if not self._may_rescue:
+            return
+        callbacks = callback_states(self._trainer)
+        fallback = Fallback(self._trainer, self._session, callbacks) if self._keeps_copies else None
+        state = self._agree(together=True, is_level=True)
+        if fallback and self.progress:
+            fallback.state, fallback.progress, self.fallback = state, self.progress, fallback
+        self.progress = None
+
+    def enter_meeting(self) -> None:
+        """A hook may swap other weights in for the validation, and a failure would leave them there."""
+        self.fallback = None
+        if self._may_rescue and self._team.rank == 0 and self._loop.batch is Batch.DUE:
+            self.before_validation = snapshot_of(self._trainer, self._session)
+
+    def go_back(self, *, has_device: bool) -> None:
+        """After :meth:`prepare`: sets all that a checkpoint holds to the fallback."""
+        assert self.fallback is not None
+        self.fallback.restore(has_device=has_device)
+        self._stages.set_for_saving(self.fallback.state)
+        self.progress = replace(self.fallback.progress, counts=self._stages.counts)
+
+    @property
+    def _may_rescue(self) -> bool:
+        return getattr(self._trainer.checkpoint_callback, "dirpath", None) is not None
+
+    @property
+    def _keeps_copies(self) -> bool:
+        return self._team.rank == 0 and not self._session.model.has_large_aliases
 
     def prepare(self, *, together: bool) -> None:
         """Sets :attr:`progress`, and the loops as they are to be saved. After a rescue both stay so."""
@@ -162,18 +208,22 @@ class Checkpoints:
         finally:
             self._loop.state, self.progress, self.together = own, None, None
 
-    def _agree(self, *, together: bool) -> LoopState:
-        """Sets :attr:`progress`, and returns the state of the loop that goes with it: the furthest that is known."""
+    def _agree(self, *, together: bool, is_level: bool = False) -> LoopState:
+        """Sets :attr:`progress`, and returns the state of the loop that goes with it.
+
+        That is the furthest that is known, unless steps change the module outside the optimizer. Then it is that of
+        the worker whose module is saved, so that a resumed run makes each such change once.
+        """
         team, loop, stages, queue = self._team, self._loop, self._stages, self._driver.queue
         state, loaders = loop.state_to_save, (loader_states(self._trainer), queue.data.fetched if queue else 0)
-        answers = {}
-        if together:
-            offered = state._replace(schedules=sendable(state.schedules)) if stages.stage is Stage.TRAINING else None
-            answers = team.gather_by_rank(_Worker(team.journal.entry(team.rank), *loaders, offered, loop.is_in_batch))
+        offered = state._replace(schedules=sendable(state.schedules)) if stages.stage is Stage.TRAINING else None
+        own = _Worker(team.journal.entry(team.rank), *loaders, offered, loop.is_in_batch, *self._own_changes(is_level))
+        answers = team.gather_by_rank(own) if together else {team.rank: own}
         workers = [answers.get(rank) or _Worker(team.journal.entry(rank), *loaders) for rank in range(team.size)]
         if len(states := [worker.state for worker in workers if worker.state]) == len(team.living):
             furthest = max(states, key=lambda one: one.counters.position)
-            state = furthest._replace(schedules=filled_in(furthest.schedules, state.schedules))
+            chosen = states[0] if any(worker.has_edits for worker in workers) else furthest
+            state = chosen._replace(schedules=filled_in(chosen.schedules, state.schedules))
         if stages.stage is None:
             self.progress = None
         elif stages.resumed is not None:
@@ -181,6 +231,19 @@ class Checkpoints:
         else:
             self.progress = self._progress(stages.stage, state, workers)
         return state
+
+    def _own_changes(self, is_level: bool) -> tuple[bool, dict[str, Tensor]]:
+        """Whether steps may have changed this worker's module outside the optimizer, and the updates that it holds."""
+        session, team = self._session, self._team
+        is_training = session.training and not is_level
+        with suppress(RuntimeError):  # The device is broken.
+            if session.has_model:
+                has_edits = is_training and (
+                    session.synchroniser.has_edits() or any(True for _ in session.model.module.buffers())
+                )
+                is_saved = is_training and team.rank == team.health.first_alive()
+                return has_edits, session.synchroniser.missing_updates(while_training=is_saved)
+        return False, {}
 
     def _progress(self, stage: Stage, state: LoopState, workers: list[_Worker]) -> Progress:
         trainer, stages, queue, position = self._trainer, self._stages, self._driver.queue, state.counters.position
@@ -200,6 +263,8 @@ class Checkpoints:
             rates_set_at=state.rates.set_at,
             latest_rates=self._driver.rates.latest,
         )
+        for name, held in (item for worker in workers for item in (worker.held or {}).items()):
+            progress.held[name] = held + progress.held.get(name, 0)
         if queue and stage is not Stage.STARTING:
             progress.shards = queue.record([worker.entry for worker in workers])
             progress.orders = [] if progress.all_finished else queue.orders()

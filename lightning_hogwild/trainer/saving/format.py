@@ -1,6 +1,6 @@
 """Writes and reads the strategy's key of a checkpoint. It holds plain types, so that ``weights_only=True`` loads it.
 
-A file without the key is format 1. Format 3 adds three fields to format 2.
+A file without the key is format 1. Format 3 adds three fields to format 2, and format 4 adds ``held``.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from lightning_hogwild.trainer.progress import Batch, Progress, Shard, Stage
 
 KEY = "lightning_hogwild"
-VERSION = 3
+VERSION = 4
 
 
 def add_progress(checkpoint: dict[str, Any], progress: Progress) -> None:
@@ -37,6 +37,7 @@ def add_progress(checkpoint: dict[str, Any], progress: Progress) -> None:
         "skipped": progress.skipped,
         "rates_set_at": progress.rates_set_at,
         "latest_rates": (batch, rates),
+        "held": progress.held,
     }
 
 
@@ -68,6 +69,7 @@ def read_progress(checkpoint: Mapping[str, Any]) -> Progress | None:
         skipped=fields["skipped"],
         rates_set_at=fields.get("rates_set_at", 0),
         latest_rates=fields.get("latest_rates", (0, {})),
+        held=fields.get("held", {}),
     )
 
 

@@ -25,8 +25,11 @@ log = logging.getLogger(__name__)
 _PATIENCE_WITH_HOOKS = 60.0  # Seconds, after which a worker that only helps exits, and so frees the others.
 
 
-def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints) -> None:
-    """Every worker that can still run calls it. The lowest rank that is alive writes the file."""
+def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints, *, is_whole: bool) -> None:
+    """Every worker that can still run calls it. The lowest rank that is alive writes the file.
+
+    ``is_whole``: this worker has run all hooks of every step up to its position, and none of a later one.
+    """
     folder = getattr(trainer.checkpoint_callback, "dirpath", None)
     if trainer.state.fn != "fit" or trainer.fast_dev_run or (folder is None and not checkpoints.has_requests):
         return
@@ -41,16 +44,18 @@ def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints)
     if not (together or is_writer) or not (session.has_trained or checkpoints.has_requests):
         return
     try:
-        if not session.is_finite():
+        if session.model.non_finite.find():
             raise FloatingPointError("The shared model holds NaN or infinity")
-        _Rescue(trainer, session, team, checkpoints).run(folder, together=together, is_writer=is_writer)
+        _Rescue(trainer, session, team, checkpoints, is_whole).run(folder, together=together, is_writer=is_writer)
     except Exception as error:
         if is_writer:
             log.error(f"Hogwild could not save a rescue checkpoint, so nothing was saved: {error!r}")
 
 
 class _Rescue:
-    def __init__(self, trainer: Any, session: Session, team: Team, checkpoints: Checkpoints) -> None:
+    def __init__(self, trainer: Any, session: Session, team: Team, checkpoints: Checkpoints, is_whole: bool) -> None:
+        self._is_whole, self._note = is_whole, ""
+        self._had_edits = self._has_gone_back = False
         self._trainer, self._session, self._team, self._checkpoints = trainer, session, team, checkpoints
         self._has_device = _is_usable(trainer.strategy.root_device)
 
@@ -58,14 +63,17 @@ class _Rescue:
         trainer, session, checkpoints = self._trainer, self._session, self._checkpoints
         if self._has_device:
             if session.training:
+                self._had_edits = session.synchroniser.has_edits()
                 session.pull()
+            elif checkpoints.before_validation and checkpoints.is_validating:
+                checkpoints.before_validation.restore()
             _clean_optimizer_state(trainer)
         checkpoint, name, lost = self._dump_together(is_writer) if together else None, RESCUE, self._losses()
         if not is_writer:
             return
         if checkpoint is None:
             if checkpoints.progress is None:
-                checkpoints.prepare(together=False)
+                self._prepare(together=False)
             try:
                 checkpoint = self._dump()
             except Exception as error:
@@ -80,9 +88,31 @@ class _Rescue:
         if folder is not None:
             path = _free_path(os.path.join(folder, f"{name}-epoch={trainer.current_epoch}-step={trainer.global_step}"))
             save(path)
-            log.error(f"Hogwild saved what was trained so far.{lost} Resume with `ckpt_path={path!r}`.")
+            log.error(f"Hogwild saved what was trained so far.{lost}{self._note} Resume with `ckpt_path={path!r}`.")
         if name == RESCUE:
             checkpoints.save_requested(save)
+
+    def _prepare(self, *, together: bool) -> None:
+        checkpoints = self._checkpoints
+        checkpoints.prepare(together=together)
+        if not (self._session.training and checkpoints.progress):
+            return
+        is_spoilt = self._is_spoilt()
+        if checkpoints.fallback and (is_spoilt or checkpoints.progress.repeated):
+            checkpoints.go_back(has_device=self._has_device)
+            self._has_gone_back = True
+            self._note = " The file goes back to the last step at which all workers held the same module."
+        elif is_spoilt:
+            self._note = " The failure cut a batch short, and the file holds what that had changed in the module."
+
+    def _is_spoilt(self) -> bool:
+        """Whether the module may lack a change that the user's code makes in a step, or hold half of one."""
+        session, fallback = self._session, self._checkpoints.fallback
+        if not self._has_device:
+            return session.synchroniser.has_seen_edits
+        if self._is_whole and not session.model.exchanger.is_interrupted:
+            return False
+        return self._had_edits or bool(fallback and fallback.snapshot.buffers_have_changed())
 
     def _losses(self) -> str:
         team, lost = self._team, ""
@@ -104,7 +134,7 @@ class _Rescue:
         try:
             if not all(team.gather(self._has_device)):
                 return None
-            self._checkpoints.prepare(together=True)
+            self._prepare(together=True)
             checkpoint = self._dump()
             team.gather(None)  # Nobody leaves while another still receives.
         except Exception:
@@ -123,7 +153,11 @@ class _Rescue:
     def _dump(self) -> dict[str, Any]:
         if self._has_device:
             return _checkpoint_of(self._trainer)
-        return _checkpoint_from_host(self._trainer, *self._session.weights_on_host())
+        session, checkpoints = self._session, self._checkpoints
+        snapshot = checkpoints.fallback.snapshot if checkpoints.fallback else checkpoints.before_validation
+        kept, shared = snapshot.by_id() if snapshot else {}, session.model.on_host()
+        weights = shared | kept if self._has_gone_back else kept | shared
+        return _checkpoint_from_host(self._trainer, weights, session.synchroniser.digests())
 
 
 def _free_path(stem: str) -> str:

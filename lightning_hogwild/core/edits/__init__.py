@@ -1,1 +1,0 @@
-"""Changes to the weights that no optimizer made: how they are found, and how they reach the shared model once."""

@@ -1,1 +1,0 @@
-"""Parameters that are not trained, and cost nothing until they change."""
