@@ -30,7 +30,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 sweep: $(VENV)/.dev $(OLDEST)/.done
-	SWEEP_SIZE=200 $(BIN)/pytest -n 3 tests/trainer/test_sweep.py tests/trainer/saving/test_resume_sweep.py tests/trainer/epoch/test_death_sweep.py $(ARGS)
+	SWEEP_SIZE=200 $(BIN)/pytest -n 3 tests/trainer/test_sweep.py tests/trainer/saving/test_resume_sweep.py tests/trainer/epoch/test_death_sweep.py \
+		tests/like_ddp/test_mixtures.py $(ARGS)
 	$(BIN)/pytest -n 3 -m extra
 	SWEEP_SIZE=5 $(OLDEST)/bin/pytest -n 3 -m oldest
 

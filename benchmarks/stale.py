@@ -4,6 +4,7 @@ Hogwild's workers are real processes in a plain loop, which take strict turns: e
 worker. DDP is one process that accumulates the gradients of all ranks' batches, which is the same arithmetic.
 """
 
+import math
 import multiprocessing
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from benchmarks.contenders import Contender, package
 from benchmarks.processes import Workers
 from benchmarks.workloads import Workload, quality
 from lightning_hogwild.compare.workers import DivergedError, Link
+from lightning_hogwild.launch.patching import preceded
 
 
 class _Training:
@@ -83,11 +85,22 @@ def _take_turns(
     batches = training.batches.flatten(0, 1)
     rotation = (rank for lap in count() for rank in range(workers) if rank or lap % slowness == 0)
     owners = list(islice(rotation, len(batches) + 1))
-    with package(contender.checkout).Hogwild(training.network, training.optimizer, **contender.options) as run:
+    options = ({"max_lead": math.inf} if slowness > 1 else {}) | contender.options  # As with `balance=True`.
+    next_turn: list[Semaphore] = []
+
+    def pass_turn() -> None:
+        while next_turn:
+            next_turn.pop().release()
+
+    with (
+        package(contender.checkout).Hogwild(training.network, training.optimizer, **options) as run,
+        preceded(run._loop._team.health, "wait_while", pass_turn),  # A synchronous step waits for the others' turns.
+    ):
         for turn, batch in enumerate(batches):
             if owners[turn] == link.rank:
                 turns[link.rank].acquire()
+                next_turn.append(turns[owners[turn + 1]])
                 training.step(turn // workers, [batch])
                 run.step()
-                turns[owners[turn + 1]].release()
+                pass_turn()
     return quality(training.network, workload.test) if link.rank == 0 else None

@@ -23,7 +23,7 @@ from lightning_hogwild import tables
 from lightning_hogwild.core import Loop, Options, Session
 from lightning_hogwild.launch import settings
 from lightning_hogwild.launch.children import fork_errors_explained
-from lightning_hogwild.launch.ddp_arguments import accepting_no_sync, broadcasts_buffers, check_ddp_arguments
+from lightning_hogwild.launch.ddp_arguments import broadcasts_buffers, check_ddp_arguments
 from lightning_hogwild.launch.exits import exits_noted, reason_for_exit
 from lightning_hogwild.launch.fabric_hooks import FabricHooks
 from lightning_hogwild.launch.processes import Workers, init_process_group
@@ -98,7 +98,7 @@ class _Hogwild(Workers, FabricHooks):
 
     @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
-        accepting_no_sync(module)  # For good, since Fabric has no end.
+        vars(module).setdefault("no_sync", nullcontext)  # There is no all-reduce to put off.
         if self._options.host_tables:
             with tables.moving_to_device(module, self.root_device, host_tables=True):
                 pass  # With `move_to_device=False`, Fabric hasn't called `module_to_device`.

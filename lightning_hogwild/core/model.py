@@ -116,7 +116,8 @@ class SharedModel:
 
     def check_aliases(self) -> None:
         """Call it when the user's code has run."""
-        for ref in self.aliases.check():
+        # Another worker may have made the same edit first, and given it to the shared model.
+        for ref in dict.fromkeys((*self.aliases.check(), *filter(self.trained.is_copied, self.aliases.refs))):
             self.add([ref])
 
     def give_up_aliases(self, parameters: Iterable[Tensor], reason: str) -> None:

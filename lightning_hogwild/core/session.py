@@ -184,7 +184,7 @@ class Session:
     def standing_in(self) -> Iterator[None]:
         """Around a batch that isn't this worker's at this step. Only its update counts, so no edit counts twice."""
         self.flush()
-        own = OwnChanges(self.model, self.synchroniser.changed_frozen())
+        own = OwnChanges(self.model, self.synchroniser.frozen_to_keep())
         yield
         self.flush()
         self.restore(own)
@@ -223,7 +223,7 @@ class Session:
         """Of the module and these tensors. It leaves out the aliases if they are large."""
         model = self.model
         trained = model.trained.refs.keys() if model.has_large_aliases else model.trained_names()
-        return Snapshot(model, trained, [*self.synchroniser.frozen_that_changed(), *others])
+        return Snapshot(model, trained, [*self.synchroniser.frozen_to_keep(), *others])
 
     def restore(self, snapshot: Snapshot) -> None:
         with self._foreign.following(self.model):

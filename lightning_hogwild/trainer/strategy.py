@@ -58,8 +58,9 @@ class HogwildMixin(Workers, Communication, Placement):
         balance: Whether workers claim batches as they become free, instead of each having a shard.
         overlap: Whether an exchange runs beside the next step, whose gradient then misses its result. None overlaps
             on devices that have streams, such as GPUs. True delays the result in the same way on any device.
-        max_lead: The steps that a worker may be ahead of another, or ``math.inf``. None is 8, and less near a meeting
-            point on shards that you made. With ``math.inf`` nobody waits between meeting points.
+        max_lead: The steps that a worker may be ahead of another, or ``math.inf``. None is 8, less near a meeting
+            point on shards that you made, and no limit with ``balance``. With ``math.inf`` nobody waits between
+            meeting points.
         min_workers: Training goes on after a worker's death while this many are left. None is all of them.
         host_tables: Whether sparse ``nn.Embedding`` and ``nn.EmbeddingBag`` layers stay in shared host memory, with
             their optimizer state, while the rest of the model is on the devices.

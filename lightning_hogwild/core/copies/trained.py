@@ -51,6 +51,10 @@ class TrainedParameters:
     def dirty_rows(self, name: str, reader: int | None = None) -> DirtyRows | None:
         return DirtyRows(self._extras.shared(name), reader) if name in self._extras.specs else None
 
+    def is_copied(self, ref: TensorRef) -> bool:
+        """Whether any worker of this machine has a local copy of it."""
+        return bool(self._is_trained[self._index[ref.name]])
+
     def clear_flags(self) -> None:
         """One worker calls it, before all call :meth:`tie`."""
         self._is_trained[:] = False
@@ -79,7 +83,7 @@ class TrainedParameters:
                 ref.point_at(ref.tensor.data.clone())
         with arena.locked(self._team.health.keep_waiting_for_lock):
             for ref in refs:
-                if self._is_trained[self._index[ref.name]]:
+                if self.is_copied(ref):
                     ref.tensor.data.copy_(arena.shared(ref.name))
                     continue
                 arena.reserve(ref.name)

@@ -1,6 +1,6 @@
 """Copies on the host of what a worker's own code can change in the module, to go back to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ class Snapshot:
         values = {key: value for key, value in buffers.items() if value is not None}
         return values | {id(tensor): value for tensor, value in self._parameters}
 
+    def holds(self, tensors: Iterable[Tensor]) -> bool:
+        return set(map(id, tensors)) <= {id(tensor) for tensor, _ in self._parameters}
+
     def buffers_have_changed(self) -> bool:
         now = find_buffers(self._module)
         return any(name in now and not torch.equal(now[name].tensor.cpu(), own) for name, own in self._buffers.items())
@@ -50,12 +53,15 @@ class OwnChanges(Snapshot):
     def __init__(self, model: SharedModel, frozen: Collection[Tensor]) -> None:
         self._trained, edited = model.trained, model.trained.edited()
         self._seen = {name: _on_host(values) for name, values in model.trained.seen().items() if name in edited}
+        self._known = set(model.trained.group_of)
         super().__init__(model, edited, frozen)
 
     @override
     def restore(self) -> None:
         """The steps since then count as another worker's, which an edited parameter gets in its next exchange."""
         self._trained.take_shared()
+        thawed = self._trained.group_of.keys() - self._known
+        self._parameters = [(tensor, values) for tensor, values in self._parameters if id(tensor) not in thawed]
         super().restore()
         for name, values in self._trained.seen().items():
             if name in self._seen:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_hogwild.core.copies.subclasses import is_opaque
+from lightning_hogwild.core.memory.arena import LARGE
 from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.nodes.link import Link
 from lightning_hogwild.core.options import Options
@@ -44,9 +45,12 @@ class Synchroniser:
         model, trained = self._model, self._model.trained_names()
         return self.frozen.tensors({key for key, ref in model.by_id.items() if ref.name in trained})
 
-    def frozen_that_changed(self) -> list[Tensor]:
-        """As far as the last synchronisation has shown."""
-        return [tensor for name, tensor in self.frozen_tensors().items() if name in self.frozen.have_changed]
+    def frozen_to_keep(self) -> list[Tensor]:
+        """For a snapshot: all frozen parameters, or those that have changed if the rest is a large base."""
+        model, tensors = self._model, list(self.frozen_tensors().values())
+        trained = sum(ref.tensor.nbytes for ref in model.trained.refs.values())
+        is_small = sum(tensor.numel() * tensor.itemsize for tensor in tensors) <= max(trained, LARGE)
+        return tensors if is_small else self.changed_frozen()
 
     def has_edits(self) -> bool:
         """Whether the user's code has changed any parameter in a step of this run. Call it after a flush."""

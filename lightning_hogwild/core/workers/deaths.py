@@ -1,7 +1,6 @@
 """Lets the team go on without a worker that has died, for as long as ``min_workers`` are left."""
 
 import logging
-import math
 import multiprocessing
 import os
 import signal
@@ -11,6 +10,8 @@ import traceback
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
+
+from torch.distributed.constants import default_pg_timeout
 
 from lightning_hogwild.core.workers.control import ControlBlock, Fault, Field, Stillness
 from lightning_hogwild.core.workers.health import Health, describe_hang
@@ -40,7 +41,7 @@ class Deaths:
 
     def __init__(self, control: ControlBlock, health: Health, journal: Journal, timeout: timedelta | None) -> None:
         self._control, self._health, self._journal = control, health, journal
-        self._limit = math.inf if timeout is None else timeout.total_seconds()
+        self._limit = (timeout or default_pg_timeout).total_seconds()
         self._beats, self._pulses = Stillness(control, Field.BEAT), Stillness(control, Field.PULSE)
         self.survived: list[Death] = []  # On rank 0, in this session.
         self.fatal_because: str | None = None  # Set while no worker can be spared.

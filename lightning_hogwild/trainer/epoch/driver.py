@@ -145,7 +145,8 @@ class EpochDriver:
         limit = self._lead_limit()
         self._next_meeting, stepper = loop.next_meeting, self._session.stepper
         stepper.on_update, stepper.is_synchronous = loop.after_optimizer_step, self._is_synchronous
-        stepper.may_update_by_hand = not loop.is_automatic
+        # A gradient scaler skips the first steps, which is no sign of updates by hand.
+        stepper.may_update_by_hand = getattr(trainer.precision_plugin, "scaler", None) is None
         self._session.start(trainer.optimizers, loop.position)
         self.rates.accept()
         self._has_communicated = False

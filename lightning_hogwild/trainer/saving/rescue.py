@@ -98,12 +98,19 @@ class _Rescue:
         if not (self._session.training and checkpoints.progress):
             return
         is_spoilt = self._is_spoilt()
-        if checkpoints.fallback and (is_spoilt or checkpoints.progress.repeated):
+        if (is_spoilt or checkpoints.progress.repeated) and self._can_go_back():
             checkpoints.go_back(has_device=self._has_device)
             self._has_gone_back = True
             self._note = " The file goes back to the last step at which all workers held the same module."
         elif is_spoilt:
             self._note = " The failure cut a batch short, and the file holds what that had changed in the module."
+
+    def _can_go_back(self) -> bool:
+        """Not if part of a large frozen base has changed, or been unfrozen, for the first time since then."""
+        session, fallback = self._session, self._checkpoints.fallback
+        changed = session.synchroniser.changed_frozen() if self._has_device else []
+        trained = [ref.tensor for ref in session.model.trained.refs.values()]
+        return fallback is not None and fallback.snapshot.holds(changed + trained)
 
     def _is_spoilt(self) -> bool:
         """Whether the module may lack a change that the user's code makes in a step, or hold half of one."""
