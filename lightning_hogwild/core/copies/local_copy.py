@@ -104,8 +104,10 @@ class LocalCopy:
         if with_edits:
             self._spare.blocks.copy_(self._seen.blocks)
         torch._foreach_sub_(self._spare.views, values)
-        for index in self._infinite:  # `inf - inf` is NaN, but no change.
-            self._spare.views[index].masked_fill_(values[index].isinf(), 0)
+        for index in self._infinite:  # An infinity that was there before is no change. `check` refuses a new one.
+            negated = self._spare.views[index]
+            was_there = self.seen[index] == 0 if with_edits else negated.isnan()  # `inf - inf` is NaN.
+            negated.masked_fill_(was_there & values[index].isinf(), 0)
 
     def begin(self, steps: rule.Steps, correction: Correction) -> Tensor:
         """Works out the rule's factors for each block. Returns a number for :meth:`check`."""
