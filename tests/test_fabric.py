@@ -1,6 +1,7 @@
 """A Fabric loop runs unchanged."""
 
 import importlib
+import math
 import re
 import time
 
@@ -71,7 +72,7 @@ def test_rank_0_trains_on_while_rank_1_sleeps_and_a_barrier_levels_loops_of_uneq
         return model.counts
 
     finished = FORK.Event()
-    assert launch(work, **options) == [[150, 3]] * 2
+    assert launch(work, max_lead=math.inf, **options) == [[150, 3]] * 2
 
 
 def test_rank_zero_first_may_stand_between_loops_of_unequal_length():
@@ -240,7 +241,7 @@ def exception(fabric):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (raw_optimizer, "to `fabric.setup_optimizers`"),
+        (raw_optimizer, "on the optimizer that `fabric.setup` returns"),
         (unwrapped_optimizer, "on the optimizer that `fabric.setup` returns"),
         (skipped_save, "rank 0 is at `fabric.save`, and rank 1 at `fabric.barrier`"),
         (skipped_barrier_before_a_new_group, "Rank 0 waits at `fabric.barrier`, but another rank waits in a"),

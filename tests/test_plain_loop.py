@@ -1,5 +1,6 @@
 """`Hogwild` shares a model in a loop of plain PyTorch."""
 
+import math
 import os
 import pickle
 import re
@@ -87,7 +88,7 @@ def test_workers_start_from_rank_0s_weights_take_their_own_steps_and_leave_with_
 def test_rank_0_trains_on_while_rank_1_sleeps(options):
     def work(rank):
         model = Rows()
-        with Hogwild(model, [model.optimizer], sync_every=np.int64(1), **options) as run:
+        with Hogwild(model, [model.optimizer], sync_every=np.int64(1), max_lead=math.inf, **options) as run:
             assert rank == 0 or finished.wait(30)
             model.train_for(200 if rank == 0 else 2, run)
             finished.set()
@@ -95,6 +96,22 @@ def test_rank_0_trains_on_while_rank_1_sleeps(options):
 
     finished = FORK.Event()
     assert run_ranks(work)[1] == [200, 2]
+
+
+@pytest.mark.parametrize("end", ["block", "meeting", "collective"])
+def test_a_worker_whose_loop_is_shorter_holds_up_no_synchronous_step(end):
+    def work(rank):
+        model = Rows()
+        with Hogwild(model, model.optimizer) as run:
+            model.train_for([130, 70][rank], run) if rank < 2 else None
+            if end == "meeting":
+                with run.meeting():
+                    pass
+            if end == "collective":
+                torch.distributed.barrier()
+        return model.counts
+
+    assert run_ranks(work, 3) == [[130, 70]] * 3
 
 
 def test_max_lead_holds_a_worker_back_until_the_other_moves_or_ends():
@@ -296,7 +313,6 @@ def test_a_mistake_in_the_loop_ends_all_workers_with_the_remedy(mistake, words):
     [
         (lambda rank, model: [Rows(rows=2 + rank)], "Build the same model in every worker"),
         (lambda rank, model: [Rows(), model.optimizer], "Pass all that you train in one module"),
-        (lambda rank, model: [model], "Hogwild doesn't know this optimizer"),
         (lambda rank, model: [[model, Rows()]], "Put several in an `nn.ModuleList`"),
         (lambda rank, model: [model, Rows()], "Put several modules in an `nn.ModuleList`"),
     ],

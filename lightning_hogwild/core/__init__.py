@@ -6,6 +6,7 @@ from lightning_hogwild.core.nodes.mirror import Tickets
 from lightning_hogwild.core.options import Options, check_count
 from lightning_hogwild.core.private_names import require_private_names_of_torch
 from lightning_hogwild.core.session import Session
+from lightning_hogwild.core.stepping import LoopHooks
 from lightning_hogwild.core.sync.digests import digest
 from lightning_hogwild.core.sync.snapshot import Snapshot
 from lightning_hogwild.core.workers.decision import Action, Decision, Report
@@ -23,6 +24,7 @@ __all__ = [
     "Entry",
     "LeadLimit",
     "Loop",
+    "LoopHooks",
     "Marks",
     "Options",
     "Report",

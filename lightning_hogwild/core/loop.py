@@ -59,7 +59,6 @@ class Loop:
         self._module = module
         self._take_own_memory(module)
         self._session.share(module)
-        self._session.stepper.is_synchronous = lambda: self._is_due(self.steps_since_meeting + 1)
 
     def announce(self) -> None:
         self._session.announce(self.optimizers)
@@ -88,7 +87,7 @@ class Loop:
         self.steps_since_meeting += 1
         self._untold_steps, self._was_told = 0, True
         self._team.journal.set_position(self.steps_since_meeting)
-        if self._is_due(self.steps_since_meeting):
+        if self.steps_since_meeting % session.sync_interval == 0:
             self._synchronise()
         session.keep_within(self._limit)
 
@@ -134,11 +133,11 @@ class Loop:
         with torch.inference_mode(False):  # An optimizer can't update tensors that were made in that mode.
             session.start(self.optimizers)
 
-    def _is_due(self, steps: int) -> bool:
-        return steps % self._session.sync_interval == 0
-
     def _synchronise(self) -> None:
-        """It is left out if a worker can't come, because it has ended or waits for this one in a collective."""
+        """It is left out if a worker can't come, because it has ended or waits for this one in a collective.
+
+        Nobody waits inside ``optimizer.step`` for it, since such loops may hold a lock there.
+        """
         calls, journal, steps = self._team.roll_calls, self._team.journal, self.steps_since_meeting
         start = time.perf_counter()
         with torch.inference_mode(False):
@@ -181,9 +180,9 @@ class Loop:
             )
 
     def _after_any_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        own = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
         if self._session.training and (
-            optimizer in self.optimizers or any(id(parameter) in self._session.model.by_id for parameter in parameters)
+            optimizer in self.optimizers or not set(own).isdisjoint(map(id, self._module.parameters()))
         ):
             self._untold_steps += 1
             if self._untold_steps > _MOST_UNTOLD:

@@ -14,7 +14,7 @@ from lightning_hogwild.core.copies.inventory import TensorRef, find_parameters, 
 from lightning_hogwild.core.copies.non_finite import NonFiniteCheck
 from lightning_hogwild.core.copies.rows import changes_rows_alone
 from lightning_hogwild.core.copies.trained import TrainedParameters
-from lightning_hogwild.core.memory.arena import LARGE, Arena
+from lightning_hogwild.core.memory.arena import Arena
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.placement import Placement, Places
 from lightning_hogwild.core.workers.control import Field
@@ -58,11 +58,6 @@ class SharedModel:
     @property
     def aliased_names(self) -> set[str]:
         return {ref.name for ref in self.aliases.refs}
-
-    @property
-    def has_large_aliases(self) -> bool:
-        """Whether a copy of them would defeat their purpose."""
-        return sum(ref.tensor.nbytes for ref in self.aliases.refs) >= LARGE
 
     @property
     def in_use(self) -> set[str]:
@@ -147,15 +142,6 @@ class SharedModel:
         size = sum(spec.numel * spec.dtype.itemsize for name, spec in specs.items() if name not in self.arena.lazy)
         unit, factor = next((one for one in (("GB", 1e9), ("MB", 1e6)) if size >= one[1]), ("kB", 1e3))
         return f"{how or 'nothing trained'}, period {self.exchanger.period}, shared model of {size / factor:.1f} {unit}"
-
-    def on_host(self) -> dict[int, Tensor]:
-        """The shared model's values, by the id of the module's parameter. It reads nothing from a device."""
-        values = {}
-        for name, ref in self.refs.items():
-            if name not in self.arena.lazy or name in self.trained.refs:
-                values[id(ref.tensor)] = shared = self.arena.shared(name).to(ref.tensor.dtype, copy=True)
-                values.update({id(view): shared.as_strided(view.shape, view.stride()) for view in ref.views})
-        return values
 
     def release(self) -> None:
         """Makes the module an ordinary one again, with the values that it has now."""

@@ -17,12 +17,13 @@ NAMES = {
     "torch": "_foreach_add_ _foreach_copy_ _foreach_sub_ utils._pytree.tree_map_only",
     "torch._C": "_functorch",
     "torch.autograd.Variable": "_execution_engine",
-    "torch.nn": "SyncBatchNorm._check_input_dim modules._functions modules.batchnorm._BatchNorm",
+    "torch.nn": "SyncBatchNorm._check_input_dim modules._functions",
+    "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
     "torch.distributed.distributed_c10d": "_get_default_store _world.pg_names",
     "ProcessGroup": "_device_types _get_backend",
     "ProcessGroupGloo": "_get_sequence_number_for_group",
     "Tensor": "_indices _values _version",
-    "Module": "_buffers _compiled_call_impl _non_persistent_buffers_set _parameters",
+    "Module": "_buffers _compiled_call_impl _non_persistent_buffers_set",
     "DataLoader": "_iterator",
 }
 """By the path of their owner."""

@@ -1,13 +1,12 @@
 """One worker's run."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_hogwild.core.memory.allocators import return_free_memory, tuned_allocators
@@ -18,12 +17,13 @@ from lightning_hogwild.core.optim.foreign import ForeignOptimizers, may_overwrit
 from lightning_hogwild.core.optim.guards import refusing_ddp
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.options import Options, has_streams
-from lightning_hogwild.core.stepping import Stepper
+from lightning_hogwild.core.stepping import LoopHooks, Stepper
 from lightning_hogwild.core.sync import random_streams
 from lightning_hogwild.core.sync.frozen import level_with_rank_zero
-from lightning_hogwild.core.sync.snapshot import OwnChanges, Snapshot
+from lightning_hogwild.core.sync.own_state import OwnState
 from lightning_hogwild.core.sync.synchroniser import Synchroniser
 from lightning_hogwild.core.workers.decision import Decision, Report, decide
+from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.lead import LeadLimit
 from lightning_hogwild.core.workers.supervisor import Supervisor
 from lightning_hogwild.core.workers.team import Team
@@ -49,8 +49,7 @@ class Session:
     the same weights in private memory, and all go on with what rank 0 holds when it ends. A session begins at one.
     """
 
-    stepper: Stepper
-    synchroniser: Synchroniser
+    own_state: OwnState  # While a module is shared.
     launching = staticmethod(divided_threads)
     """For the process that starts the workers, so that they begin with the right number of threads."""
 
@@ -124,7 +123,7 @@ class Session:
     def broadcast(self) -> None:
         """At a meeting point, gives all workers rank 0's weights and buffers."""
         self.model.broadcast()
-        self.synchroniser.take_rank_zeros()
+        self._synchroniser.take_rank_zeros()
 
     def sync_with_rank_zero(self, module: nn.Module) -> None:
         """Gives every worker's module rank 0's values, and shares nothing."""
@@ -136,23 +135,26 @@ class Session:
         initialise = materialise(module) if options.host_tables else None
         if self._model is None:
             self._model = model = SharedModel(module, team, options, self._device, self._link.broadcast)
-            self.stepper = Stepper(model, team, self._foreign, self._optimizer_state, may_wait=options.lead < math.inf)
-            self.synchroniser = Synchroniser(model, self._link, team, options)
-            self.stepper.before_exchange = self.synchroniser.release_held
+            self._stepper = Stepper(model, team, self._foreign, self._optimizer_state, options)
+            self._synchroniser = Synchroniser(model, self._link, team, options)
+            self._stepper.release_held = self._synchroniser.release_held
+            self.own_state = OwnState(model, self._synchroniser, self._foreign)
             self._while_shared.enter_context(refusing_ddp(module))
         else:
             self._model.broadcast()
         if options.host_tables and any(team.gather(initialise is not None)):
             self._model.write_on_rank_zero(initialise or (lambda: None))
-        self.synchroniser.take_rank_zeros()
+        self._synchroniser.take_rank_zeros()
 
-    def start(self, optimizers: Sequence[Optimizer], position: int = 0) -> None:
+    def start(self, optimizers: Sequence[Optimizer], position: int = 0, loop: LoopHooks | None = None) -> None:
         """Ends a meeting point. All workers call it, and go on from the same ``position``."""
         model, self._optimizers, first = self.model, optimizers, not self.model.has_trained
         self._foreign.start(optimizers, model.module)
         model.start(optimizers, may_overwrite(optimizers, model.module))
-        self.synchroniser.take_rank_zeros()
-        self.stepper.start(optimizers, position)  # Before the shared state's hooks, whose updates then lie within.
+        self._synchroniser.take_rank_zeros()
+        self._stepper.start(
+            optimizers, position, loop or LoopHooks()
+        )  # Before the shared state's hooks, whose updates then lie within.
         trained = {name: ref for name, ref in model.refs.items() if name not in model.arena.lazy}
         self._optimizer_state.start(self._foreign.with_shareable_state(optimizers), trained, model.aliased_names)
         self._link.start(model)
@@ -165,7 +167,7 @@ class Session:
     def add_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         """While training. Until the next meeting point, each worker keeps their state to itself."""
         self._foreign.add(optimizers, self.model.module)
-        self.stepper.hooks.add(optimizers)
+        self._stepper.hooks.add(optimizers)
 
     def announce(self, optimizers: Sequence[Optimizer]) -> None:
         """Rank 0 prints one line that says what is running."""
@@ -175,19 +177,27 @@ class Session:
             devices = ", ".join(dict.fromkeys(self._devices))
             print(f"Hogwild: {len(self._devices)} workers on {devices}{machines}, {how}", flush=True)
 
+    def begin_batch(self, position: int) -> None:
+        """For a loop whose batches come out of turn."""
+        self._stepper.position = position
+
+    def mark(self, marks: Marks) -> None:
+        """Call it right after an update. The team's journal shows the marks once that is in the shared model."""
+        self._stepper.mark(marks)
+
     def step(self, *, optimized: bool = True, in_turn: bool = True) -> None:
         """Call it after each batch. Weights that are updated without an optimizer's ``step`` are exchanged here."""
-        self.stepper.after_batch(optimized=optimized)
+        self._stepper.after_batch(optimized=optimized)
         self.batches, self._all_batches = self.batches + in_turn, self._all_batches + 1
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         """Around a batch that isn't this worker's at this step. Only its update counts, so no edit counts twice."""
         self.flush()
-        own = OwnChanges(self.model, self.synchroniser.frozen_to_keep())
+        own = self.own_state.own_changes()
         yield
         self.flush()
-        self.restore(own)
+        self.own_state.restore(own)
 
     def keep_within(self, limit: LeadLimit) -> bool:
         """Waits before a batch while this worker is too far ahead. Returns False if it must go to a roll call first.
@@ -209,25 +219,15 @@ class Session:
 
     def flush(self) -> None:
         """Brings all of this worker's updates to the shared model. It waits only for locks."""
-        self.stepper.flush()
+        self._stepper.flush()
 
     def pull(self) -> None:
         """Readies the module and the optimizers for a checkpoint outside a meeting point. Call it after a flush."""
         self.model.non_finite.scan()  # This checkpoint might replace the last good one.
-        self.stepper.hooks.unwrap()
-        self.stepper.pull()
+        self._stepper.hooks.unwrap()
+        self._stepper.pull()
         self._foreign.before_checkpoint()
         self._optimizer_state.pull()
-
-    def snapshot(self, others: Sequence[Tensor]) -> Snapshot:
-        """Of the module and these tensors. It leaves out the aliases if they are large."""
-        model = self.model
-        trained = model.trained.refs.keys() if model.has_large_aliases else model.trained_names()
-        return Snapshot(model, trained, [*self.synchroniser.frozen_to_keep(), *others])
-
-    def restore(self, snapshot: Snapshot) -> None:
-        with self._foreign.following(self.model):
-            snapshot.restore()
 
     def roll_call(self, report: Callable[[], Report], give_up: Callable[[], object]) -> Decision | None:
         """Waits for all workers, and decides on their reports. Returns None if ``give_up()`` came true before."""
@@ -255,20 +255,20 @@ class Session:
         finally:
             self.is_paused = False
         self._foreign.leave_meeting()
-        self.stepper.hooks.after_batch()
+        self._stepper.hooks.after_batch()
         self._link.start(self.model)
         self._team.roll_calls.barrier()
 
     def enter_meeting(self, *, prefers_newest: bool = False) -> None:
         """Starts a meeting point. Every worker must have flushed, and waited for the others after that."""
-        self.stepper.hooks.stop()
+        self._stepper.hooks.stop()
         self._synchronise(prefers_newest=prefers_newest)
         self.training = False
         self._optimizer_state.enter_meeting()
         self.model.arena.make_private()
         self.model.non_finite.scan(own_part=True)
         self._foreign.enter_meeting()
-        random_streams.level(self._streams, self._all_batches, self.synchroniser.source, self._team)
+        random_streams.level(self._streams, self._all_batches, self._synchroniser.source, self._team)
 
     @contextmanager
     def meeting(self) -> Iterator[None]:
@@ -308,8 +308,8 @@ class Session:
         ignored = (RuntimeError,) if self.failed else ()
         self._foreign.release()
         if model is not None:
-            self.stepper.hooks.stop()
-            del self.stepper, self.synchroniser  # They hold the model's memory.
+            self._stepper.release()
+            del self._stepper, self._synchroniser, self.own_state  # They hold the model's memory.
             with suppress(*ignored):
                 self._link.close()
                 if model.exchanger.is_interrupted:
@@ -331,7 +331,7 @@ class Session:
     def _synchronise(self, *, prefers_newest: bool) -> None:
         start = time.perf_counter()
         with self._foreign.following(self.model):
-            self.synchroniser.synchronise(self.batches, prefers_newest=prefers_newest)
+            self._synchroniser.synchronise(self.batches, prefers_newest=prefers_newest)
         self.batches = 0
         self.stats.exchanging += time.perf_counter() - start
 

@@ -4,9 +4,11 @@ The user's code comes after each exchange, so a constraint that it applies holds
 changes outside an update is an **edit**, and stays with the worker.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +20,7 @@ from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.optim.foreign import ForeignOptimizers, shows_updates
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.optim.updates import UpdateHooks
+from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.health import WorkerError
 from lightning_hogwild.core.workers.journal import Marks
@@ -28,6 +31,14 @@ _BATCHES_ON_TRIAL = 2  # With a step. See `TableAliases`.
 _MOST_UPDATES = 512  # In one batch.
 
 
+class LoopHooks(NamedTuple):
+    """What only the training loop knows."""
+
+    is_synchronous: Callable[[], bool] = lambda: False  # Whether the workers will synchronise after the current step.
+    on_update: Callable[[], None] = lambda: None  # Runs between an update and its exchange.
+    may_update_by_hand: bool = True
+
+
 class Stepper:
     def __init__(
         self,
@@ -35,26 +46,22 @@ class Stepper:
         team: Team,
         foreign: ForeignOptimizers,
         state: SharedOptimizerState,
-        *,
-        may_wait: bool,
+        options: Options,
     ) -> None:
-        self._model, self._exchanger, self._team, self._may_wait = model, model.exchanger, team, may_wait
+        self._model, self._exchanger, self._team, self._options = model, model.exchanger, team, options
         self._foreign, self._state = foreign, state
         self.hooks = UpdateHooks(model.module, team, foreign, self._begin_update, self._pause_update, self._end_update)
         self.position = 0  # The batches before the current one.
-        self.on_update: Callable[[], None] = lambda: None
-        self.before_exchange: Callable[[], None] = lambda: None
-        self.is_synchronous: Callable[[], bool] = lambda: False
-        """Whether the workers will synchronise after the current step."""
-        self.may_update_by_hand = True
+        self.release_held: Callable[[], bool] = lambda: False
+        self._loop = LoopHooks()
         self._members: WeakKeyDictionary[Optimizer, tuple[object, list[Group], list[Tensor]]] = WeakKeyDictionary()
         self._updating: list[Group] | None = None  # While their second array holds the weights before an update.
         self._shows_updates = True
         self._updates_in_batch = self._batches_with_step = self._batches_without_step = 0
 
-    def start(self, optimizers: Sequence[Optimizer], position: int) -> None:
+    def start(self, optimizers: Sequence[Optimizer], position: int, loop: LoopHooks) -> None:
         """All workers call it, and then wait for each other."""
-        self.position, self._updates_in_batch = position, 0
+        self.position, self._updates_in_batch, self._loop = position, 0, loop
         self._team.control.set(Field.HANDED_IN, 0)
         self._model.aliases.after_update(on_trial=self._is_on_trial)
         self._members.clear()
@@ -88,12 +95,18 @@ class Stepper:
 
     def pull(self) -> None:
         """Brings the others' updates into the parameters that have no edits. Call it after a flush."""
-        trained = self._model.trained
+        model, trained = self._model, self._model.trained
+        frozen = model.refs.keys() - model.trained_names()
+        model.add([ref for name, ref in model.refs.items() if name in frozen and trained.is_copied(ref)])
         with self._foreign.following(self._model):
             if self._exchanger.is_interrupted:
                 trained.take_shared()
             else:
                 trained.catch_up(self._exchanger.groups, but_for=trained.edited())
+
+    def release(self) -> None:
+        self.hooks.stop()
+        del self.hooks  # They refer back to this, which would keep the model's memory until a garbage collection.
 
     @property
     def _is_on_trial(self) -> bool:
@@ -103,7 +116,7 @@ class Stepper:
         """As by ``p -= rate * p.grad``. That can't be told from an edit, so a batch's whole change is its step."""
         if self._batches_with_step or self._updates_in_batch:
             return False
-        return not self._shows_updates or (self.may_update_by_hand and is_due)
+        return not self._shows_updates or (self._loop.may_update_by_hand and is_due)
 
     def _groups_of(self, optimizer: Optimizer) -> list[Group]:
         """It gives a local copy to each frozen parameter that has got a gradient."""
@@ -151,7 +164,7 @@ class Stepper:
             return
         self._foreign.after_step(optimizer)
         self._pause_update(optimizer)
-        self.on_update()
+        self._loop.on_update()
         self._updates_in_batch, self._batches_without_step = self._updates_in_batch + 1, 0
         self._exchange(groups)
 
@@ -176,14 +189,19 @@ class Stepper:
 
     def _exchange(self, groups: list[Group]) -> None:
         model, due = self._model, self._exchanger.count_step(groups)
-        self.before_exchange()
+        # Updates that were held must reach the parameters now, or the next meeting point might hold them again.
+        must_catch_up = self.release_held() and any(group.steps == group.steps_at_reset + 1 for group in groups)
         if not self._foreign.can_judge():
             return
-        if self._may_wait and (model.aliases.is_on_trial or self.is_synchronous()):
+        # An edit to a table that is on trial must find all updates in it. With `balance`, steps don't line up.
+        may_wait = self._options.lead < math.inf and not self._options.balance
+        waits = may_wait and (model.aliases.is_on_trial or self._loop.is_synchronous())
+        if waits or must_catch_up:
             with self._timed():
                 self._exchanger.hand_in(groups)
                 self._state.exchange()
-            self._wait_for_the_others_updates()
+            if waits:
+                self._wait_for_the_others_updates()
             with self._timed(), self._foreign.following(model):
                 model.trained.catch_up(groups)
         elif due or not groups:

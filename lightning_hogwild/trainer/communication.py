@@ -17,7 +17,7 @@ from lightning_hogwild.trainer.private.launching import LaunchHooks
 from lightning_hogwild.trainer.run import Run
 
 _LIBRARIES = ("lightning", "lightning_fabric", "pytorch_lightning", "lightning_hogwild")
-_COLLECTIVES = "`self.all_gather`, or the strategy's `broadcast`, `reduce` or `barrier`,"
+_COLLECTIVES = "The strategy's `broadcast`, `reduce` or `barrier`, or `self.all_gather`"
 
 
 class Communication(LaunchHooks):

@@ -74,6 +74,10 @@ class Progress:
     held: dict[str, Tensor] = field(default_factory=dict)  # Updates that the edited parameters get in the next step.
 
     @property
+    def is_level(self) -> bool:
+        return all(not shard.gaps and (shard.finished or shard.position == self.position) for shard in self.shards)
+
+    @property
     def all_finished(self) -> bool:
         return all(shard.finished for shard in self.shards)
 

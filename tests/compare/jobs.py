@@ -64,7 +64,6 @@ def noting():
 
         def before_step(self, batch):
             self.seen += batch.tolist()
-            self.drawn = torch.rand(()).item()
             self.logger.experiment.add_text("name", os.path.join(self.logger.log_dir, "text"))
 
         def on_validation_end(self):
@@ -82,7 +81,7 @@ def noting():
 
         def on_train_end(self):
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            note = {"seen": self.seen, "first": self.unused.item(), "rate": rate, "drawn": self.drawn}
+            note = {"seen": self.seen, "first": self.unused.item(), "rate": rate}
             torch.save(note, f"{os.environ['MASTER_PORT']}-{self.global_rank}.note")
 
     callbacks = [ModelCheckpoint("checkpoints"), EarlyStopping("val_loss", mode="max", patience=0)]

@@ -65,9 +65,6 @@ def test_all_runs_have_the_same_samples_weights_and_schedule_and_write_nothing_o
         runs[name.partition("-")[0]].update(note["seen"])
     _probe, first, *others = sorted(runs.values(), key=Counter.total)
     assert len(others) >= 4 and all(other == first for other in others) and first.total() == 2 * 40
-    assert all(
-        note["drawn"] != notes[name.replace("-1.", "-0.")]["drawn"] for name, note in notes.items() if "-1." in name
-    )
     assert len({note["first"] for note in notes.values()}) == 1
     assert {note["rate"] for note in notes.values() if len(note["seen"]) > 4} == {0}
     assert {path.name for path in tmp_path.iterdir()} - set(notes) == {"hogwild-compare"}

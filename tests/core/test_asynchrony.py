@@ -1,7 +1,8 @@
-"""Workers don't wait for each other inside an epoch, and a lone worker is a single device."""
+"""Workers don't wait for each other in an ordinary step, and a lone worker is a single device."""
 
 import collections
 import copy
+import math
 from datetime import timedelta
 
 import lightning as L
@@ -55,7 +56,8 @@ def test_rank_0_finishes_its_shard_while_rank_1_sleeps_in_its_first_step(local_c
             if self.global_rank == 0 and batch_idx == 31:
                 shard_done.set()
 
-    outcomes = fit(Sleeper(), indices(64), strategy=hogwild(local_copy=local_copy), **talkative_settings(tmp_path))
+    strategy = hogwild(local_copy=local_copy, max_lead=math.inf)
+    outcomes = fit(Sleeper(), indices(64), strategy=strategy, **talkative_settings(tmp_path))
     assert outcomes[1].notes == [True]
     assert outcomes[0].counts == [1] * 64
     assert outcomes[0].metrics["index_epoch"] == outcomes[0].metrics["mean_epoch"] == 31.5
@@ -130,10 +132,10 @@ def test_one_worker_equals_a_single_device_to_the_bit():
     assert not torch.equal(alone["layers.0.0.weight"], module.layers[0][0].weight)
 
 
-def test_a_slow_worker_may_outlast_the_process_groups_timeout():
+def test_a_slow_worker_that_makes_progress_may_outlast_the_process_groups_timeout():
     class Slow(Tallying):
         def before_step(self, batch, batch_idx):
-            if self.global_rank == 1 and batch_idx == 0:
-                FORK.Event().wait(11)
+            FORK.Event().wait(0.3 * self.global_rank)
 
-    assert fit(Slow(8), indices(8), strategy=hogwild(timeout=timedelta(seconds=10)))[0].counts == [1] * 8
+    strategy = hogwild(timeout=timedelta(seconds=10), max_lead=math.inf)
+    assert fit(Slow(72), indices(72), strategy=strategy)[0].counts == [1] * 72

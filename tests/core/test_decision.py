@@ -34,6 +34,16 @@ TABLE = {
         [done(8), Report(2, owes=True, wants_pause=True)],
         (Action.PAUSE, 0, set(), set(), None),
     ),
+    "a checkpoint needs a meeting point if rank 0 has passed batches": (
+        [done(8, can_save_alone=False), Report(9, wants_pause=True), Report(5)],
+        (Action.TRAIN, 1, set(), {0, 1}, 9),
+    ),
+    "a synchronous step": ([done(2), Report(61, due_to_sync=True)], (Action.SYNC, 1, {0}, set(), None)),
+    "a synchronous step waits": ([Report(61, due_to_sync=True), Report(55)], (Action.TRAIN, 0, set(), {0}, None)),
+    "validation at a synchronous step": (
+        [Report(61, due_to_sync=True, due_by_count=True)] * 2,
+        (Action.MEET, 0, set(), set(), None),
+    ),
     "max_steps": ([Report(5, at_step_limit=True)] * 2, (Action.MEET, 0, set(), set(), None)),
     "max_steps at two positions": (
         [Report(3, at_step_limit=True), Report(5, at_step_limit=True)],

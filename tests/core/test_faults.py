@@ -176,7 +176,7 @@ def test_a_worker_that_waits_long_says_for_whom(monkeypatch, tmp_path):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 2 and batch_idx == 0:
                 start = len((tmp_path / "log").read_text())
-                wait_for(lambda: "at a meeting point for rank 2." in (tmp_path / "log").read_text()[start:])
+                wait_for(lambda: "in a synchronous step for rank 2." in (tmp_path / "log").read_text()[start:])
                 self.notes.append(time.monotonic())
 
     monkeypatch.setattr(health, "PATIENCE", 0.3)

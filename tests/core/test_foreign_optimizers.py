@@ -1,5 +1,7 @@
 """Optimizers that aren't torch's: their copies of the weights follow the others' updates, or the run says why not."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -129,7 +131,7 @@ def test_a_checkpoint_within_the_first_step_loses_no_update(tmp_path):
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
     settings = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(tmp_path, every_n_train_steps=1)]}
-    assert fit(Late(InState, 8), indices(8), **settings)[0].counts == [1] * 8
+    assert fit(Late(InState, 8), indices(8), strategy=hogwild(max_lead=math.inf), **settings)[0].counts == [1] * 8
 
 
 def test_a_stock_optimizer_over_master_weights_that_the_module_copies_loses_no_update():

@@ -1,4 +1,4 @@
-"""On shards that the user made, no worker runs far ahead."""
+"""No worker runs far ahead."""
 
 import math
 import time
@@ -21,6 +21,7 @@ class Sharded(Validating):
 
     def __init__(self, lengths, iterable=False):
         super().__init__(sum(lengths))
+        self.table.sparse = False
         self.lengths, self.iterable, self.finished = lengths, iterable, FORK.Array("i", len(lengths))
 
     def train_dataloader(self):
@@ -49,7 +50,7 @@ def fit_shards(module, *, max_lead=None, **settings):
 @pytest.mark.parametrize(
     ("max_lead", "iterable", "accumulation", "batches"),
     [
-        (None, False, 1, 16),
+        (None, False, 1, 8),
         (None, True, 1, 4),
         pytest.param(3, False, 1, 3, marks=pytest.mark.extra),
         (3, True, 2, 6),
@@ -78,9 +79,9 @@ def test_the_default_limit_tightens_to_one_step_before_a_meeting_point(meeting):
 
 
 @pytest.mark.parametrize("lengths", [[20, 100], [100, 20]])
-def test_shards_of_different_lengths_advance_by_equal_shares(lengths):
+def test_shards_of_different_lengths_advance_side_by_side_until_one_ends(lengths):
     first, _ = fit_shards(Sharded(lengths))
-    assert all(own / lengths[0] - other / lengths[1] < 0.13 for own, other in first.notes)
+    assert all(own - other < 8 or other == lengths[1] for own, other in first.notes)
     assert first.counts == [1] * 120
 
 
@@ -114,8 +115,8 @@ def test_calls_for_scored_checkpoints_do_not_let_a_worker_creep_ahead(tmp_path):
     assert max(own + 1 - slowest for outcome in outcomes for own, slowest in outcome.notes) <= 2
 
 
-@pytest.mark.parametrize(("max_lead", "batches"), [(None, 100), (5, 5)])
-def test_data_that_lightning_dealt_has_a_limit_only_if_it_is_asked_for(max_lead, batches):
+@pytest.mark.parametrize(("max_lead", "batches"), [(None, 8), (5, 5), (math.inf, 100)])
+def test_data_that_lightning_dealt_has_a_limit_too(max_lead, batches):
     class Dealt(Sharded):
         def train_dataloader(self):
             return indices(200)
@@ -128,12 +129,12 @@ def test_data_that_lightning_dealt_has_a_limit_only_if_it_is_asked_for(max_lead,
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.data(), st.sampled_from([None, 1, 3]), st.integers(1, 3), st.integers(0, 5))
+@given(st.data(), st.sampled_from([1, 3, 8]), st.integers(1, 3), st.integers(0, 5))
 def test_some_worker_can_always_move(data, max_lead, accumulation, start):
     ends = data.draw(st.lists(st.integers(0, 60) | st.just(math.inf), min_size=2, max_size=5))
     positions = [data.draw(st.integers(start, int(max(start, min(end, 60))))) for end in ends]
     training = [rank for rank, end in enumerate(ends) if positions[rank] < end]
-    limit = LeadLimit(max_lead, accumulation, start, ends)
+    limit = LeadLimit(max_lead, accumulation, data.draw(st.sampled_from([None, max(ends)])))
     assert not training or any(not limit.holding_back(rank, positions, training) for rank in training)
 
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 
 from lightning_hogwild.core.nodes import mirror
 from lightning_hogwild.core.nodes.rounds import ParameterRounds
 from tests.breaking import saving
+from tests.like_ddp.support import Counter, updates
 from tests.processes import FORK, free_port, run_forked
 from tests.support import (
-    Counting,
     NotingWarnings,
     Recorder,
     Stream,
@@ -191,11 +192,11 @@ trainer("hogwild", num_nodes=2, enable_checkpointing=True, callbacks=callbacks).
 
 
 class TestTheRuleBetweenNodes:
-    def rounds(self, changes, count=1, meanwhile=0.0, start=0.0, stepped="w"):
+    def rounds(self, changes, count=1, meanwhile=0.0, start=0.0):
         models = [torch.full((2, 3), start) for _ in changes]
         nodes = [ParameterRounds({"w": model}, {}, "auto", len(models), extra=0) for model in models]
         for node in nodes:
-            node.reset(set(stepped))
+            node.reset()
         for _ in range(count):
             for model, change, node in zip(models, changes, nodes, strict=True):
                 model += change
@@ -213,20 +214,28 @@ class TestTheRuleBetweenNodes:
     def test_a_large_change_on_all_nodes_counts_once(self):
         assert (self.rounds([torch.ones(2, 3)] * 4)[0] == 1).all()
 
-    def test_a_small_jump_of_a_parameter_without_an_optimizer_counts_once(self):
-        assert (self.rounds([torch.ones(2, 3)] * 4, start=1000.0, stepped="")[0] == 1001).all()
-
     def test_progress_during_a_round_is_kept(self):
         first, second = self.rounds([torch.eye(2)[:, :1], torch.eye(2)[:, 1:]], meanwhile=5.0)
         assert (first == 6).all()
         assert (second == 1).all()
 
 
-def test_a_jump_in_the_weights_gets_a_warning_with_the_remedy():
-    class Resetting(Counting):
-        def before_step(self, batch, batch_idx):
-            if batch_idx == 1:
-                self.table.weight.data.fill_(5)
+def test_edits_buffers_and_a_layer_that_is_unfrozen_in_a_step_are_as_on_one_node():
+    class Editing(Counter):
+        def __init__(self):
+            super().__init__()
+            self.halved, self.late = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1), requires_grad=False)
+            self.register_buffer("count", torch.zeros(()))
 
-    for outcome in fit_on_nodes(Resetting(16), indices(16), callbacks=[NotingWarnings()]):
-        assert any("'table.weight' was edited" in note and "meeting point" in note for note in outcome.notes)
+        def training_step(self, batch, batch_idx):
+            self.count += 1
+            if batch_idx == 2:
+                self.halved.data *= 0.5
+                self.optimizers().add_param_group({"params": [self.late.requires_grad_()]})
+            return self.push(self.weight, self.late)
+
+    outcomes = fit_on_nodes(Editing(), indices(32), callbacks=[NotingWarnings()])
+    steps, workers = 32 // len(outcomes), len(outcomes)
+    for outcome in outcomes:
+        assert (outcome.weights["halved"], outcome.weights["count"], outcome.notes) == (0.5, steps, [])
+        assert (updates(outcome), updates(outcome, "late")) == (32, 32 - 2 * workers)

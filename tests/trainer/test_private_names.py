@@ -24,9 +24,9 @@ from tests.scripts import ROOT
 from tests.support import QUIET, Tallying, indices, trainer
 
 PACKAGE = ROOT / "lightning_hogwild"
-PYTHONS = {"_replace", "_exit", "_fields"}
+PYTHONS = {"_replace", "_exit", "_fields", "_getframe"}
 OURS = {"_options", "_session", "_run", "_spawn", "_fork", "_notebook", "_by_group", "_end", "_was_replaced"}
-OURS |= {"_HostRows", "_Layout", "_look_up", "_FusedBatchNorm"}
+OURS |= {"_HostRows", "_Foreign", "_look_up", "_FusedBatchNorm"}
 TORCHS = {part for path in private_names.paths() for part in path.split(".")}
 # Only some objects have these.
 OPTIONAL = {

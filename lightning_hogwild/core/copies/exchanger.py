@@ -28,6 +28,7 @@ class Group:
     parts: list[DenseCopies | RowCopy]
     steps: int = 0
     steps_sent: int = 0
+    steps_at_reset: int = 0  # When the workers last held the same module.
     own_steps_seen: int = 0  # This worker's steps of all groups, at this one's last exchange.
     others_steps_seen: int = 0
     arrived: tuple[int, Marks] = (0, Marks())  # Its steps that are wholly in the shared model, and the marks then.

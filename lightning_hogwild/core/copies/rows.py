@@ -73,7 +73,7 @@ class RowCopy:
     def reset(self) -> None:
         self._changes: list[tuple[Tensor, Tensor]] = []  # Rows and their change, on the host.
         self._seen.copy_(self._table).nan_to_num_(0, 0, 0)
-        self._longest = 0.0
+        self._longest, self._unsent = 0.0, rule.Steps(0, 0)  # The steps whose change met a busy lock.
 
     def longest_step(self, ref: TensorRef) -> float:
         return self._longest
@@ -100,9 +100,16 @@ class RowCopy:
 
     def start(self, steps: rule.Steps, merged: Callable[[bool], None], *, hands_in: bool = False) -> None:
         rows, change = self._sum_of_changes()
+        steps = rule.Steps(steps.own + self._unsent.own, steps.others + self._unsent.others)
+        self._unsent = rule.Steps(0, 0)
         seen, self._longest = self._seen.index_select(0, rows), max(self._longest, float(change.norm()))
         shares = self._weight or self._shares(rows, change, seen, steps)
-        with self._locks.attempt(self._locks.range_of(self._shared), self._health.keep_waiting_for_lock):
+        should_retry = self._health.keep_waiting_for_lock if hands_in else lambda waited: False
+        with self._locks.attempt(self._locks.range_of(self._shared), should_retry) as locked:
+            if not locked:
+                self._changes, self._unsent = [(rows, change)], steps
+                merged(False)
+                return
             self._shared.index_copy_(0, rows, self._shared.index_select(0, rows).add_(change * shares))
         self._dirty.mark_for_others(rows)
         self._seen.index_copy_(0, rows, seen.add_(change))

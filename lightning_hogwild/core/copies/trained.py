@@ -43,6 +43,7 @@ class TrainedParameters:
         if has_streams(device) and len(memory := arena.bytes_to_pin()):
             with arena.locks.holding(memory):  # One worker at a time.
                 self._unpin = pinning.pin(memory, device)
+        team.gather(None)  # Pinning overwrites a few shared bytes for a moment, to check itself.
         self.refs: dict[str, TensorRef] = {}
         self.group_of: dict[int, Group] = {}  # By the id of a parameter.
         self.first_values: dict[str, Tensor] = {}  # For the link, of the parameters that this worker was first to add.
@@ -96,8 +97,10 @@ class TrainedParameters:
 
     def reset(self, groups: Sequence[Group]) -> None:
         """For groups whose parameters hold the shared model's values."""
-        for part in (part for group in groups for part in group.parts):
-            part.reset()
+        for group in groups:
+            group.steps_at_reset = group.steps
+            for part in group.parts:
+                part.reset()
         self._exchanger.count_from_here(groups)
 
     def take_shared(self) -> None:

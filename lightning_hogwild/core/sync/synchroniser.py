@@ -1,14 +1,12 @@
 """Gives all workers one module: the source's, with every worker's updates."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_hogwild.core.copies.subclasses import is_opaque
-from lightning_hogwild.core.memory.arena import LARGE
 from lightning_hogwild.core.model import SharedModel
 from lightning_hogwild.core.nodes.link import Link
 from lightning_hogwild.core.options import Options
@@ -38,35 +36,12 @@ class Synchroniser:
     def __init__(self, model: SharedModel, link: Link, team: Team, options: Options) -> None:
         self._model, self._link, self._team, self._options = model, link, team, options
         self.frozen = Frozen(model.module, team, model.shows_shared)
-        self._held: dict[str, tuple[Tensor, Tensor]] = {}  # The values that all took, and what they lack.
+        self.held: dict[str, tuple[Tensor, Tensor]] = {}  # The values that all took, and what they lack.
         self.source, self.has_seen_edits, self._has_warned = 0, False, False
 
     def frozen_tensors(self) -> dict[str, Tensor]:
         model, trained = self._model, self._model.trained_names()
         return self.frozen.tensors({key for key, ref in model.by_id.items() if ref.name in trained})
-
-    def frozen_to_keep(self) -> list[Tensor]:
-        """For a snapshot: all frozen parameters, or those that have changed if the rest is a large base."""
-        model, tensors = self._model, list(self.frozen_tensors().values())
-        trained = sum(ref.tensor.nbytes for ref in model.trained.refs.values())
-        is_small = sum(tensor.numel() * tensor.itemsize for tensor in tensors) <= max(trained, LARGE)
-        return tensors if is_small else self.changed_frozen()
-
-    def has_edits(self) -> bool:
-        """Whether the user's code has changed any parameter in a step of this run. Call it after a flush."""
-        return bool(self.has_seen_edits or self._model.trained.edited() or self.changed_frozen())
-
-    def changed_frozen(self) -> list[Tensor]:
-        """Those that have changed at some time in this run. It takes a pass over all that lie on a device."""
-        tensors = self.frozen_tensors()
-        found, last = self.frozen.describe(tensors), self.frozen.last
-        return [t for name, t in tensors.items() if name in self.frozen.have_changed or found[name] != last.get(name)]
-
-    def digests(self) -> dict[int, int]:
-        """The frozen parameters' at the last synchronisation, by their ids. It reads nothing from a device."""
-        last = self.frozen.last
-        known = ((tensor, last[name].digests) for name, tensor in self.frozen_tensors().items() if name in last)
-        return {id(tensor): digests[0] for tensor, digests in known if len(digests) == 1 and not is_opaque(tensor)}
 
     def take_rank_zeros(self) -> None:
         """For the end of a meeting point. The shared model has brought the parameters that it holds."""
@@ -75,11 +50,11 @@ class Synchroniser:
         found = self._team.gather_by_rank((self.frozen.describe(tensors), self._describe_buffers()))
         self.frozen.level(tensors, {rank: own for rank, (own, _) in found.items()}, 0)
         self._level_buffers({rank: own for rank, (_, own) in found.items()}, 0)
-        for name, (taken, missing) in list(self._held.items()):
+        for name, (taken, missing) in list(self.held.items()):
             if name in in_use and model.refs[name].tensor.shape == taken.shape:
                 missing.masked_fill_(model.arena.shared(name) != taken, 0)  # A hook has set those elements.
             else:
-                del self._held[name]
+                del self.held[name]
 
     def synchronise(self, batches: int, *, prefers_newest: bool) -> None:
         """All workers call it, when all have handed in their steps. They must wait for each other afterwards.
@@ -94,9 +69,10 @@ class Synchroniser:
         reports = team.gather_by_rank(_Report(batches, model.exchanger.steps_in_view, *own))
         names = set().union(*(report.trained for report in reports.values()))
         edited = set().union(*(report.edited for report in reports.values()))
+        differ = edited or any(report.frozen != reports[team.rank].frozen for report in reports.values())
 
         def merit(rank: int) -> tuple[int, int]:
-            newness = reports[rank].steps_in_view if edited else 0
+            newness = reports[rank].steps_in_view if differ else 0
             return (newness, reports[rank].batches) if prefers_newest else (reports[rank].batches, newness)
 
         self.source = source = max(reports, key=merit)
@@ -120,33 +96,20 @@ class Synchroniser:
             # A worker that has run out of batches lacks the later edits, and that is no fault.
             self._warn(differing if batches == reports[source].batches or self._options.balance else set(), source)
 
-    def missing_updates(self, *, while_training: bool) -> dict[str, Tensor]:
-        """For a checkpoint: those that count as trained, and that this worker's edited parameters lack."""
-        missing = {name: lacking.clone() for name, (_, lacking) in self._held.items()}
-        if while_training:
-            seen = self._model.trained.seen()
-            for name in self._model.trained.edited():
-                missing[name] = self._lacking(name, seen[name]).add_(missing.get(name, 0))
-        return {name: values for name, values in missing.items() if values.any()}
-
-    def hold(self, missing: Mapping[str, Tensor]) -> None:
-        """Takes a checkpoint's :meth:`missing_updates`. One worker calls it."""
-        arena = self._model.arena
-        for name in (name for name in missing if name in arena.specs and arena.specs[name].fits(missing[name])):
-            self._held[name] = self._model.refs[name].tensor.data.to(missing[name], copy=True), missing[name].clone()
-
-    def release_held(self) -> None:
-        """Call it in an optimizer's step, which the user's constraints follow."""
+    def release_held(self) -> bool:
+        """Call it in an optimizer's step, which the user's constraints follow. Says if any worker may hold some."""
         model = self._model
-        while self._held:
-            name, (_, missing) = self._held.popitem()
+        while self.held:
+            name, (_, missing) = self.held.popitem()
             shared, locks = model.arena.shared(name), model.arena.locks
             with locks.attempt(locks.range_of(shared), self._team.health.keep_waiting_for_lock):
                 shared.add_(missing)
             if dirty_rows := model.trained.dirty_rows(name):
                 dirty_rows.mark_for_others(missing.any(1).nonzero().squeeze(1))
+        return self.has_seen_edits
 
-    def _lacking(self, name: str, seen: Tensor) -> Tensor:
+    def lacking(self, name: str, seen: Tensor) -> Tensor:
+        """The updates that are in the shared model, and not yet in this worker's parameter."""
         shared = self._model.arena.shared(name)
         return shared.nan_to_num(0, 0, 0).to(seen.dtype).to(shared).sub_(seen.to(shared))
 
@@ -155,8 +118,8 @@ class Synchroniser:
         team, trained, shared = self._team, self._model.trained, self._model.arena.shared(name)
         edits = trained.edits(name, seen).to(shared)
         message = torch.stack([trained.refs[name].tensor.data.to(shared) if name in source.edited else shared, edits])
-        if team.rank == self.source and name in source.edited and (missing := self._lacking(name, seen)).any():
-            self._held[name] = message[0].clone(), missing.add_(self._held[name][1] if name in self._held else 0)
+        if team.rank == self.source and name in source.edited and (missing := self.lacking(name, seen)).any():
+            self.held[name] = message[0].clone(), missing.add_(self.held[name][1] if name in self.held else 0)
         team.broadcast(message, self.source)
         if team.node.rank == 0:
             shared.copy_(message[0])

@@ -23,6 +23,7 @@ class Report(NamedTuple):
     wants_pause: bool = False  # It has a checkpoint to save, which can't wait for a slow worker.
     owes: bool = False  # It has batches from earlier positions to train, before it can meet.
     due_to_sync: bool = False  # The workers are to synchronise at this position.
+    can_save_alone: bool = True  # Not if it has passed batches since they last did, or if the module makes edits.
 
     @property
     def is_idle(self) -> bool:
@@ -70,7 +71,7 @@ def decide(by_rank: Mapping[int, Report]) -> Decision:
     catching_up = {rank for rank, report in ranked if report.owes or (rank in behind and not report.is_idle)}
     wants_pause = any(report.wants_pause for report in reports)
     by_clock = wants_pause or any(report.due_by_clock for report in reports)
-    if wants_pause and not by_rank[0].exhausted:  # If it is, it lacks the others' edits, and they must meet.
+    if wants_pause and by_rank[0].can_save_alone:
         return Decision(Action.PAUSE, furthest_rank, furthest, meet_at=furthest.meet_at)
     if all(report.exhausted for report in reports):
         return Decision(Action.END_EPOCH, furthest_rank, furthest, passing=behind)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning_hogwild.core import Action, Decision, LeadLimit, Options, Report, Session, Team
+from lightning_hogwild.core import Action, Decision, LeadLimit, LoopHooks, Options, Report, Session, Team
 from lightning_hogwild.trainer.data import replay
 from lightning_hogwild.trainer.epoch.queue import WorkQueue
 from lightning_hogwild.trainer.epoch.resuming import shards_so_far, wind_forward
@@ -56,8 +56,11 @@ class EpochDriver:
     @property
     def is_whole(self) -> bool:
         """Whether this worker has run the hooks of every batch since the workers last held the same module."""
-        has_passed = self._session.batches < self.loop.position - self._level_at and not self.balance
-        return not (has_passed or (self.queue and self.queue.has_cut_batch))
+        return not (self._has_passed or (self.queue and self.queue.has_cut_batch))
+
+    @property
+    def _has_passed(self) -> bool:
+        return self._session.batches < self.loop.position - self._level_at and not self.balance
 
     @property
     def _queue(self) -> WorkQueue:
@@ -70,8 +73,10 @@ class EpochDriver:
             if progress.counts == self.stages.counts:
                 self.stages.resume(progress)
                 self.rates.resume(progress.rates_set_at, progress.latest_rates)
-                if self._team.rank == 0:
-                    self._session.synchroniser.hold(progress.held)
+                positions = [shard.position for shard in progress.shards[: self._team.size]]
+                if self._team.rank == positions.index(min(positions)):  # It is the likeliest to take another step.
+                    own_state = self._session.own_state
+                    own_state.hold(progress.held)
 
     def begin_epoch(self, data: TrainingData) -> None:
         loop, resumed, rank = self.loop, self.stages.resumed, self._team.rank
@@ -143,11 +148,11 @@ class EpochDriver:
         loop, trainer = self.loop, self._trainer
         self._team.journal.set_position(self._trained_up_to())
         limit = self._lead_limit()
-        self._next_meeting, stepper = loop.next_meeting, self._session.stepper
-        stepper.on_update, stepper.is_synchronous = loop.after_optimizer_step, self._is_synchronous
+        self._next_meeting = loop.next_meeting
         # A gradient scaler skips the first steps, which is no sign of updates by hand.
-        stepper.may_update_by_hand = getattr(trainer.precision_plugin, "scaler", None) is None
-        self._session.start(trainer.optimizers, loop.position)
+        has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+        hooks = LoopHooks(self._is_synchronous, loop.after_optimizer_step, may_update_by_hand=not has_scaler)
+        self._session.start(trainer.optimizers, loop.position, hooks)
         self.rates.accept()
         self._has_communicated = False
         if resumed := self.stages.begin_training():
@@ -207,8 +212,12 @@ class EpochDriver:
 
     def _full_report(self) -> Report:
         loop = self.loop
+        own_state = self._session.own_state
+        can_save_alone = not (self._has_passed or own_state.has_edits(may_read=False))
         progress = loop.batch.is_open, self._trainer.global_step, loop.batch is Batch.REFUSED
-        return self._report()._replace(progress=progress, state=(loop.counters, loop.batch))
+        return self._report()._replace(
+            can_save_alone=can_save_alone, progress=progress, state=(loop.counters, loop.batch)
+        )
 
     def _answer_roll_calls(self) -> Decision | None:
         """Returns the decision to meet, or None if this worker is to train on."""

@@ -235,7 +235,8 @@ class WorkQueue:
     def _train(self, fetcher: Any, position: int | None) -> bool:
         """Says whether there was a batch."""
         loop, session, is_automatic = self._loop, self._session, self._loop.is_automatic
-        session.stepper.position, self.has_cut_batch = loop.position if position is None else position, True
+        session.begin_batch(loop.position if position is None else position)
+        self.has_cut_batch = True
         with nullcontext() if position is None or self._balance else session.standing_in():
             if has_trained := loop.train(fetcher, self._mark, position):
                 # Lightning can't count an unwrapped optimizer's steps, so under manual optimisation assume one.
@@ -246,7 +247,7 @@ class WorkQueue:
         return has_trained
 
     def _mark(self) -> None:
-        self._session.stepper.mark(self._marks)
+        self._session.mark(self._marks)
 
 
 class _Fetcher:

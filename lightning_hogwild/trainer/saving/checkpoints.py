@@ -9,7 +9,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -150,7 +150,8 @@ class Checkpoints:
 
     @property
     def _keeps_copies(self) -> bool:
-        return self._team.rank == 0 and not self._session.model.has_large_aliases
+        own_state = self._session.own_state
+        return self._team.rank == 0 and not own_state.has_large_aliases
 
     def prepare(self, *, together: bool) -> None:
         """Sets :attr:`progress`, and the loops as they are to be saved. After a rescue both stay so."""
@@ -235,15 +236,15 @@ class Checkpoints:
     def _own_changes(self, is_level: bool) -> tuple[bool, dict[str, Tensor]]:
         """Whether steps may have changed this worker's module outside the optimizer, and the updates that it holds."""
         session, team = self._session, self._team
-        is_training = session.training and not is_level
-        with suppress(RuntimeError):  # The device is broken.
-            if session.has_model:
-                has_edits = is_training and (
-                    session.synchroniser.has_edits() or any(True for _ in session.model.module.buffers())
-                )
-                is_saved = is_training and team.rank == team.health.first_alive()
-                return has_edits, session.synchroniser.missing_updates(while_training=is_saved)
-        return False, {}
+        if not session.has_model:
+            return False, {}
+        own, is_training = session.own_state, session.training and not is_level
+        has_buffers = next(self._trainer.lightning_module.buffers(), None) is not None
+        try:
+            held = own.missing_updates(while_training=is_training and team.rank == team.health.first_alive())
+            return is_training and (has_buffers or own.has_edits()), held
+        except RuntimeError:  # The device is broken.
+            return False, {}
 
     def _progress(self, stage: Stage, state: LoopState, workers: list[_Worker]) -> Progress:
         trainer, stages, queue, position = self._trainer, self._stages, self._driver.queue, state.counters.position

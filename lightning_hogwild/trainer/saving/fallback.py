@@ -14,7 +14,8 @@ from lightning_hogwild.trainer.progress import Progress
 
 def snapshot_of(trainer: Any, session: Session) -> Snapshot:
     """The module, and the weight average that a callback may swap with it."""
-    return session.snapshot(averaged_tensors(trainer))
+    own_state = session.own_state
+    return own_state.snapshot(averaged_tensors(trainer))
 
 
 def callback_states(trainer: Any) -> list[tuple[Any, Any]]:
@@ -30,7 +31,7 @@ class Fallback:
     progress: Progress
 
     def __init__(self, trainer: Any, session: Session, callbacks: list[tuple[Any, Any]]) -> None:
-        self._strategy, self._session = trainer.strategy, session
+        self._strategy, self._own_state = trainer.strategy, session.own_state
         self.snapshot = snapshot_of(trainer, session)
         self._callbacks = [(callback, copy.deepcopy(_on_host(state))) for callback, state in callbacks]
         self._optimizers, self._schedulers = list(trainer.optimizers), list(trainer.lr_scheduler_configs)
@@ -44,8 +45,7 @@ class Fallback:
     def restore(self, *, has_device: bool) -> None:
         self._strategy.optimizers, self._strategy.lr_scheduler_configs = self._optimizers, self._schedulers
         if has_device:
-            self._session.model.arena.make_private()  # A worker that hasn't stopped may still write the aliases.
-            self._session.restore(self.snapshot)
+            self._own_state.restore(self.snapshot, for_good=True)
         for optimizer, groups, state in self._states:
             optimizer.param_groups[:] = groups
             optimizer.state.clear()

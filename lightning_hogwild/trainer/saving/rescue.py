@@ -44,8 +44,6 @@ def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints,
     if not (together or is_writer) or not (session.has_trained or checkpoints.has_requests):
         return
     try:
-        if session.model.non_finite.find():
-            raise FloatingPointError("The shared model holds NaN or infinity")
         _Rescue(trainer, session, team, checkpoints, is_whole).run(folder, together=together, is_writer=is_writer)
     except Exception as error:
         if is_writer:
@@ -54,16 +52,18 @@ def rescue(trainer: Any, session: Session, team: Team, checkpoints: Checkpoints,
 
 class _Rescue:
     def __init__(self, trainer: Any, session: Session, team: Team, checkpoints: Checkpoints, is_whole: bool) -> None:
-        self._is_whole, self._note = is_whole, ""
+        self._own, self._is_whole, self._note = session.own_state, is_whole, ""
         self._had_edits = self._has_gone_back = False
         self._trainer, self._session, self._team, self._checkpoints = trainer, session, team, checkpoints
         self._has_device = _is_usable(trainer.strategy.root_device)
 
     def run(self, folder: str | None, *, together: bool, is_writer: bool) -> None:
         trainer, session, checkpoints = self._trainer, self._session, self._checkpoints
+        if not self._own.is_finite():
+            raise FloatingPointError("The shared model holds NaN or infinity")
+        self._had_edits = session.training and self._own.has_edits(may_read=self._has_device)
         if self._has_device:
             if session.training:
-                self._had_edits = session.synchroniser.has_edits()
                 session.pull()
             elif checkpoints.before_validation and checkpoints.is_validating:
                 checkpoints.before_validation.restore()
@@ -98,26 +98,22 @@ class _Rescue:
         if not (self._session.training and checkpoints.progress):
             return
         is_spoilt = self._is_spoilt()
-        if (is_spoilt or checkpoints.progress.repeated) and self._can_go_back():
+        # No edit would follow the updates of a worker that is behind, and has to catch up after the resume.
+        is_apart = self._had_edits and not checkpoints.progress.is_level
+        fallback = checkpoints.fallback if is_spoilt or is_apart or checkpoints.progress.repeated else None
+        if fallback and self._own.can_restore(fallback.snapshot, may_read=self._has_device):
             checkpoints.go_back(has_device=self._has_device)
             self._has_gone_back = True
             self._note = " The file goes back to the last step at which all workers held the same module."
         elif is_spoilt:
             self._note = " The failure cut a batch short, and the file holds what that had changed in the module."
 
-    def _can_go_back(self) -> bool:
-        """Not if part of a large frozen base has changed, or been unfrozen, for the first time since then."""
-        session, fallback = self._session, self._checkpoints.fallback
-        changed = session.synchroniser.changed_frozen() if self._has_device else []
-        trained = [ref.tensor for ref in session.model.trained.refs.values()]
-        return fallback is not None and fallback.snapshot.holds(changed + trained)
-
     def _is_spoilt(self) -> bool:
         """Whether the module may lack a change that the user's code makes in a step, or hold half of one."""
-        session, fallback = self._session, self._checkpoints.fallback
+        fallback = self._checkpoints.fallback
         if not self._has_device:
-            return session.synchroniser.has_seen_edits
-        if self._is_whole and not session.model.exchanger.is_interrupted:
+            return self._had_edits
+        if self._is_whole and not self._own.is_interrupted:
             return False
         return self._had_edits or bool(fallback and fallback.snapshot.buffers_have_changed())
 
@@ -160,11 +156,11 @@ class _Rescue:
     def _dump(self) -> dict[str, Any]:
         if self._has_device:
             return _checkpoint_of(self._trainer)
-        session, checkpoints = self._session, self._checkpoints
+        checkpoints = self._checkpoints
         snapshot = checkpoints.fallback.snapshot if checkpoints.fallback else checkpoints.before_validation
-        kept, shared = snapshot.by_id() if snapshot else {}, session.model.on_host()
+        kept, shared = snapshot.by_id() if snapshot else {}, self._own.shared_values()
         weights = shared | kept if self._has_gone_back else kept | shared
-        return _checkpoint_from_host(self._trainer, weights, session.synchroniser.digests())
+        return _checkpoint_from_host(self._trainer, weights, self._own.digests())
 
 
 def _free_path(stem: str) -> str:

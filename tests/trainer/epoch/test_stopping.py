@@ -1,6 +1,7 @@
 """All workers stop at one step, and what they save is whole and resumes anywhere."""
 
 import itertools
+import math
 import subprocess
 import sys
 import time
@@ -40,7 +41,7 @@ def test_a_stop_on_one_rank_stops_all_and_a_laggard_trains_no_further(stopper):
                 self.trainer.should_stop = True
                 asked.set()
 
-    outcomes = fit(Stopping(), indices(64), indices(2), max_epochs=5)
+    outcomes = fit(Stopping(), indices(64), indices(2), strategy=hogwild(max_lead=math.inf), max_epochs=5)
     assert_level(outcomes)
     assert outcomes[0].global_step == 10
     assert outcomes[0].metrics["total"] == sum(outcomes[0].counts) == 11
@@ -119,7 +120,7 @@ def test_under_manual_optimisation_a_laggard_takes_the_leaders_steps_and_schedul
             optimizer = super().configure_optimizers()
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
-    outcomes = fit(Manual(), indices(64))
+    outcomes = fit(Manual(), indices(64), strategy=hogwild(max_lead=math.inf))
     assert_level(outcomes)
     assert (outcomes[1].notes, outcomes[1].global_step, outcomes[1].rates) == ([0], 40, [pytest.approx(0.9**20)])
 

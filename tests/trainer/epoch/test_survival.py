@@ -1,6 +1,7 @@
 """With `min_workers`, the others go on when a worker dies."""
 
 import json
+import math
 import os
 import runpy
 import signal
@@ -434,7 +435,7 @@ def test_a_worker_whose_hook_has_ended_its_epoch_still_trains_the_deads_earlier_
             return -1 if batch_idx >= 10 else None
 
     module = Refusing(SAMPLES, [Fault("training_step", 1, 2)])
-    (outcome,) = survive(module, options={"min_workers": 1}, devices=2, max_epochs=1)
+    (outcome,) = survive(module, options={"min_workers": 1, "max_lead": math.inf}, devices=2, max_epochs=1)
     assert (sum(outcome.counts), outcome.global_step, outcome.scheduler_steps[1]) == (19, 10, 1)
 
 

@@ -77,7 +77,7 @@ class Logging(Breakable):
 @pytest.mark.parametrize("slow_rank", [0, 1])
 @pytest.mark.parametrize("local_copy", [False, True])
 def test_timed_checkpoints_go_on_after_a_worker_has_finished_and_each_resumes_exactly(local_copy, slow_rank, tmp_path):
-    strategy = hogwild(local_copy=local_copy, sync_every=3)
+    strategy = hogwild(local_copy=local_copy, sync_every=3, max_lead=math.inf)
     fit(Outrunning(slow_rank), indices(24), strategy=strategy, **saving(tmp_path, **BY_CLOCK))
     files = {path: load(path) for path in tmp_path.iterdir()}
     for checkpoint in files.values():
@@ -145,7 +145,8 @@ def test_after_a_kill_only_the_unexchanged_steps_are_lost_and_the_message_says_s
 
     module = Logging(24, Fault("on_train_batch_end", rank, 6, "SIGKILL"))
     module.log_path, module.before_step = tmp_path / "log", partial(wait_for_turn, module)
-    assert broken_fit(module, indices(24), strategy=hogwild(local_copy=True, sync_every=4), **saving(tmp_path))
+    strategy = hogwild(local_copy=True, sync_every=4, max_lead=math.inf)
+    assert broken_fit(module, indices(24), strategy=strategy, **saving(tmp_path))
     (path,) = tmp_path.glob("rescue*")
     assert f"Only what rank {rank} had not yet exchanged is lost" in module.log_path.read_text()
     assert positions(load(path))[rank] == [4, 6][rank]  # The workers' exchanges are two steps apart.

@@ -200,7 +200,7 @@ def test_workers_in_lock_step_resume_from_one_position(tmp_path):
 
     assert broken_fit(Communicating(16, Fault("on_after_backward", 1, 3)), indices(16), **saving(tmp_path))
     resumed, _ = fit(Communicating(16), indices(16), ckpt_path="last", **saving(tmp_path, NotingWarnings()))
-    assert (resumed.global_step, sum(resumed.counts), resumed.notes[0][:9]) == (8, 17, "1 batches")
+    assert (resumed.global_step, resumed.counts, resumed.notes) == (8, [1] * 16, [])
 
 
 def test_a_scheduled_accumulation_holds_in_the_resumed_epoch(tmp_path):
@@ -368,6 +368,9 @@ def test_a_stream_with_a_shuffle_buffer_gives_each_sample_once_or_a_warning(tmp_
             L.seed_everything(1)
             return DataLoader(Buffered(self.global_rank))
 
+        def before_step(self, batch, batch_idx):
+            random.random()  # As an augmentation does. Reading past a batch doesn't draw this.
+
     resumed, _ = break_and_resume(lambda **options: Streaming(48, **options), lambda: None, tmp_path)
     assert resumed.counts != [1] * 48
     assert re.search("repeated and as many skipped.*state_dict", resumed.notes[0])
@@ -418,8 +421,10 @@ def test_a_worker_without_a_batch_in_the_resumed_epoch_shuffles_the_next_as_the_
             return indices(24, sampler=SubsetRandomSampler(range(24)))
 
         def before_step(self, batch, batch_idx):
+            torch.rand(1)
             if self.fault and (self.global_rank, batch_idx) == (1, 1):
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
-    assert broken_fit(Sampling(24, Fault("on_train_batch_start", 1, 3)), max_epochs=2, **saving(tmp_path))
+    module = Sampling(24, Fault("on_train_batch_start", 1, 3))
+    assert broken_fit(module, strategy=hogwild(max_lead=math.inf), max_epochs=2, **saving(tmp_path))
     assert fit(Sampling(24), max_epochs=2, ckpt_path="last", **saving(tmp_path))[0].counts == [2] * 24
