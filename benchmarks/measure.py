@@ -30,8 +30,6 @@ class Result:
     samples_by_worker: list[int] = field(default_factory=list)
     """Those trained while the clock ran."""
     warm_up_samples: int = 0
-    watching: float = 0.0
-    """The seconds in which Hogwild's slowest worker told edits from steps while the clock ran."""
     quality: float | None = None
     """At the end, on the whole test set."""
     curve: list[tuple[float, float]] = field(default_factory=list)
@@ -54,7 +52,6 @@ class _Arrival(NamedTuple):
     time: float
     samples: int
     finished: bool
-    watching: float
 
 
 class _Stopwatch(L.Callback):
@@ -63,7 +60,6 @@ class _Stopwatch(L.Callback):
     def __init__(self, link: Link, pauses: set[int], scored: nn.Module | None) -> None:
         self._link, self._pauses, self._scored = link, pauses, scored
         self._batches = self._samples = 0
-        self._stats: object = None
 
     def before_batch(self, network: nn.Module, batch: Sequence[Tensor]) -> None:
         if self._batches in self._pauses:
@@ -74,14 +70,10 @@ class _Stopwatch(L.Callback):
     def pause(self, network: nn.Module, finished: bool = False) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._link.report(_Arrival(time.monotonic(), self._samples, finished, getattr(self._stats, "watching", 0.0)))
+        self._link.report(_Arrival(time.monotonic(), self._samples, finished))
         if self._link.rank == 0 and self._scored is not None:  # All have stopped, so these weights hold still.
             self._scored.load_state_dict(network.state_dict())
         self._link.report()
-
-    def on_train_start(self, trainer: L.Trainer, task: L.LightningModule) -> None:
-        session = getattr(trainer.strategy, "_session", None)
-        self._stats = session and session.stats
 
     def on_train_batch_start(self, trainer: L.Trainer, task: L.LightningModule, batch: Any, batch_idx: int) -> None:
         self.before_batch(task.network, batch)
@@ -157,7 +149,6 @@ def _run(
                 result.seconds += max(arrival.time for arrival in arrivals) - resumed
                 pairs = list(zip(arrivals, warm_up, strict=True))
                 result.samples_by_worker = [now.samples - then.samples for now, then in pairs]
-                result.watching = max(now.watching - then.watching for now, then in pairs)
             workers.answer()
             workers.collect()
             if trace:

@@ -13,8 +13,8 @@
 Every run has the same samples, loader, optimizer, schedule and allocator settings, and pauses after the same numbers of
 samples. The clock starts after a short warm-up, and stops for evaluation.
 
-A pause makes asynchronous workers wait for each other, which they otherwise would not; `--evaluations 1` shows what
-that costs them. The contenders take turns from pause to pause. Memory comes from a short run of each contender alone.
+A pause makes asynchronous workers wait for each other, as a synchronous step does; `--evaluations 1` shows what that
+costs them. The contenders take turns from pause to pause. Memory comes from a short run of each contender alone.
 """
 
 import argparse
@@ -113,9 +113,6 @@ def _show(report: Report, name: str, args: argparse.Namespace) -> None:
             for contender in args.contenders
         ),
     )
-    if "default" in args.contenders:
-        share = spread(values("watching_percent", "default"), ".1f")
-        print(f"With the default options, telling edits from steps takes {share}% of a step.")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -159,7 +156,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 report.add(
                     {"workload": name, "contender": contender, "repeat": repeat},
                     speed=result.speed,
-                    watching_percent=100 * result.watching / result.seconds,
                     seconds_to_target=time_to(TARGETS[name], result.curve),
                     **asdict(result) | memories[name, contender],
                 )

@@ -2,43 +2,60 @@
 
 from types import SimpleNamespace
 
-import torch
-
 from lightning_hogwild.core.copies.dense import DenseCopies
 from lightning_hogwild.core.copies.inventory import TensorRef
-from lightning_hogwild.core.copies.layout import Layout, MergeSettings
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
-from lightning_hogwild.core.merge.rule import Steps
+from lightning_hogwild.core.merge.rule import Steps, fixed_weight
 
 
 class Worker:
-    """A local copy of every tensor in the arena. Unless `trained`, it has no optimizer. It is its own `Team`."""
+    """A local copy of every tensor in the arena. It is its own `Team`. Writing to its `values` directly is an edit."""
 
     node = SimpleNamespace(rank=0, size=1)
     health = SimpleNamespace(keep_waiting_for_lock=lambda seconds: True)
 
-    def __init__(self, arena, team, merge="auto", trained=True, overlap=None, device="cpu", pinned=False, workers=2):
-        self.store = {name: arena.shared(name).to(device, copy=True).requires_grad_() for name in arena.specs}
-        self.taken, self._team, self._workers, self._counted = 0, team, workers, None
-        places = [TensorRef(name, self.store, name, is_parameter=True) for name in arena.specs]
-        stepping = {id(place.tensor) for place in places if trained}
-        layout = Layout(places, stepping, arena, MergeSettings(merge, workers, 1))
-        self.copies = DenseCopies(layout, arena.locks, self, overlap, pinned=pinned)
-        self.copies.pull()
+    def __init__(self, arena, team, merge="auto", overlap=None, device="cpu", pinned=False, workers=2):
+        self.values = {name: arena.shared(name).to(device, copy=True) for name in arena.specs}
+        self.taken, self._arena, self._team, self._workers, self._counted = 0, arena, team, workers, None
+        refs = [TensorRef(name, tensor) for name, tensor in self.values.items()]
+        self.copies = DenseCopies(refs, arena, self, fixed_weight(merge, workers), overlap=overlap, pinned=pinned)
         team.append(self)
 
     def merged(self, is_whole):
         pass
 
-    def exchange(self, final=False):
-        self.taken += not final
+    def update(self, **changes):
+        """Adds to the tensors of those names, as an optimizer's step does."""
+        self.taken += 1
         self.copies.finish()
+        self.copies.before_update()
+        for name, change in changes.items():
+            self.values[name].add_(change)
+        self.copies.after_update()
+
+    def exchange(self):
+        self.copies.start(self._steps(), self.merged)
+
+    def step(self, **changes):
+        self.update(**changes)
+        self.exchange()
+
+    def hand_in(self):
+        self.copies.finish(corrects=False)
+        if self.copies.has_change:
+            self.copies.start(self._steps(), self.merged, hands_in=True)
+
+    def catch_up(self):
+        """Hands in all steps and takes the others', as a synchronous step does. The edits stay."""
+        self.hand_in()
+        for ref, seen in zip(self.copies.refs, self.copies.seen, strict=True):
+            ref.tensor.sub_(seen).add_(seen.copy_(self._arena.shared(ref.name)).nan_to_num_(0, 0, 0))
+
+    def _steps(self):
         counts = self.taken, sum(other.taken for other in self._team if other is not self)
         before = self._counted or (0, counts[1] - (self._workers - 1))
         self._counted = counts
-        self.copies.start(Steps(counts[0] - before[0], counts[1] - before[1], final), self.merged)
-        if final or not self.copies.overlaps:
-            self.copies.finish()
+        return Steps(counts[0] - before[0], counts[1] - before[1])
 
 
 def arena_of(**tensors):
@@ -51,25 +68,24 @@ def arena_of(**tensors):
 class Turns:
     """One shared tensor."""
 
-    def __init__(self, start, workers, merge="auto", trained=True, overlap=None, **options):
+    def __init__(self, start, workers, merge="auto", overlap=None, **options):
         self.arena, self.workers = arena_of(weight=start), []
         self.shared = self.arena.shared("weight")
         for _ in range(workers):
-            Worker(self.arena, self.workers, merge, trained, overlap, workers=workers, **options)
-        self.locals = [worker.store["weight"].data for worker in self.workers]
+            Worker(self.arena, self.workers, merge, overlap, workers=workers, **options)
+        self.locals = [worker.values["weight"] for worker in self.workers]
 
-    def exchange(self, worker, final=False):
+    def step(self, worker, change=0):
         """Waits for a device's helper thread too, which could otherwise find the next worker holding the lock."""
-        self.workers[worker].exchange(final)
+        self.workers[worker].step(weight=change)
         if job := self.workers[worker].copies._job:
             job.result()
 
-    @torch.no_grad()
-    def train(self, rounds, step):
+    def train(self, rounds, change):
+        """Like a gradient, `change(worker, local)` sees the weights from before a late correction."""
         for _ in range(rounds):
             for worker, local in enumerate(self.locals):
-                step(worker, local)
-                self.exchange(worker)
-        for worker in range(len(self.locals)):
-            self.exchange(worker, final=True)
+                self.step(worker, change(worker, local))
+        for worker in self.workers:
+            worker.catch_up()
         return self.shared

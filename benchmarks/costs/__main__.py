@@ -1,7 +1,7 @@
 """What the strategy costs in time and memory, piece by piece.
 
-dense         a dense exchange against a plain read and write of its arrays, and what it allocates
-device        the kernels, passes and memory of an exchange on the simulated device
+dense         a dense exchange against a plain read and write of three arrays, and what it allocates
+device        the kernels, passes and memory that Hogwild adds to a step on the simulated device
 sparse        the exchange of a sparse table's local copy against a dense table's
 table-size    a step with an aliased table against one with a table ten times larger
 overhead      the strategy's own time per step on a network of 500 tensors, as workers are added
@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 from benchmarks.costs import device, exchange, host_tables, meeting, memory, steps
 from benchmarks.report import Parser, Report
+from lightning_hogwild.core import Options
 
 SUITES = {
     "dense": exchange.dense,
@@ -40,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_count("--table-steps", 1000, "for each worker in table-size")
     parser.add_count("--repeats", 3, "of table-size")
     parser.add_count("--workers", [2, 4, 8], "for overhead", many=True)
-    parser.add_count("--steps", 48, "that each worker times for overhead")
+    parser.add_count(
+        "--steps", Options().sync_interval(1), "that each worker times for overhead. By default, one is synchronous"
+    )
     parser.add_count("--tensors", 3000, "for meeting")
     parser.add_count("--epochs", 20, "that meeting and host-tables time")
     parser.add_count("--table-mb", 1000, "for table-memory, host-tables and meta-memory")

@@ -1,4 +1,4 @@
-"""What one exchange with overlap asks of a device, counted on the tests' simulated one."""
+"""What an asynchronous step with overlap asks of a device beside the update, counted on the tests' simulated one."""
 
 import argparse
 from collections.abc import Callable
@@ -17,9 +17,9 @@ from benchmarks.gpu import models
 from benchmarks.processes import Workers
 from benchmarks.report import Report, table
 from lightning_hogwild.core.copies.dense import DenseCopies
-from lightning_hogwild.core.copies.inventory import find_tensors
-from lightning_hogwild.core.copies.layout import Layout, MergeSettings, arena_order
-from lightning_hogwild.core.copies.stepped import _EXCHANGES_PER_SURVEY
+from lightning_hogwild.core.copies.inventory import find_parameters
+from lightning_hogwild.core.copies.layout import Layout
+from lightning_hogwild.core.copies.local_copy import _EXCHANGES_PER_SURVEY
 from lightning_hogwild.core.copies.streams import done
 from lightning_hogwild.core.memory.arena import Arena, TensorSpec
 from lightning_hogwild.core.merge.rule import Steps
@@ -85,28 +85,28 @@ class _Meter(TorchDispatchMode):
 
 
 def count_exchange(build: Callable[[], nn.Module]) -> Costs:
-    """The mean over exchanges, of which every eighth does more. Call it in a child process, which keeps the device."""
+    """The mean over steps, of which every eighth does more. Call it in a child process, which keeps the device."""
     from tests.simulated_streams import Streams
 
     model = build()
     Streams("early", "early")
-    refs = dict(sorted(find_tensors(model.to("sim:0")).items(), key=lambda item: arena_order(item[1])))
-    arena = Arena({name: TensorSpec.of(ref.tensor) for name, ref in refs.items()}, 0, lambda item: [item])
-    parameters = list(model.parameters())
-    layout = Layout([refs[name] for name in arena.specs], set(map(id, parameters)), arena, MergeSettings("auto", 4, 1))
-    unit = sum(parameter.nbytes for parameter in parameters)
-    team = SimpleNamespace(node=SimpleNamespace(rank=0, size=1))
-    with _Meter(unit, [ref.tensor for ref in refs.values()]) as meter:
-        copies = DenseCopies(layout, arena.locks, team, None, pinned=True)
+    refs = list(find_parameters(model.to("sim:0")).values())
+    arena = Arena({ref.name: TensorSpec.of(ref.tensor) for ref in refs}, 0, lambda item: [item])
+    unit = sum(ref.tensor.nbytes for ref in refs)
+    announced = Layout(refs, arena).most_bytes() / unit
+    team = SimpleNamespace(node=SimpleNamespace(rank=0, size=1), health=None)
+    with _Meter(unit, [ref.tensor for ref in refs]) as meter:
+        copies = DenseCopies(refs, arena, team, None, overlap=None, pinned=True)
         copies._transfer.streams.submit = lambda job: done(job())  # The meter doesn't see other threads.
-        copies.pull()
         counted = []
         for _ in range(2):
-            meter.costs = Costs(announced_copies=layout.most_bytes() / unit)
+            meter.costs = Costs(copies=meter.costs.copies, announced_copies=announced)
+            copies.before_update()
+            copies.after_update()
             copies.start(Steps(1, 3), lambda _: None)
             copies.finish()
             counted.append(meter.costs)
-            for copy in copies.exchanged:
+            for copy in copies._copies:
                 copy._exchanges = _EXCHANGES_PER_SURVEY
     survey, usual = counted
     return replace(
@@ -125,7 +125,7 @@ def device(report: Report, args: argparse.Namespace) -> None:
         sizes = (f"{size:.2f}" for size in (costs.passes, costs.over_the_bus, costs.copies))
         rows.append([name, round(costs.kernels), costs.transfers, *sizes])
     table(
-        "One exchange on the simulated device. Sizes are multiples of the parameters' bytes",
+        "Added to an asynchronous step on the simulated device. Sizes are multiples of the parameters' bytes",
         ["shape", "kernels", "copies over the bus", "read and written by kernels", "over the bus", "memory"],
         rows,
     )

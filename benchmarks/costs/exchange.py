@@ -1,4 +1,7 @@
-"""The time and the allocations of one exchange. Two workers take turns, so each has the machine to itself."""
+"""The time and the allocations of one exchange, with all that it does before and after the optimizer's update.
+
+Two workers take turns, so each has the machine to itself. No step is synchronous.
+"""
 
 import argparse
 import time
@@ -23,17 +26,17 @@ from lightning_hogwild.core.merge.rule import RULES
 
 _WORKERS = 2
 _WARM_UP = 2
-_ARRAYS = 3  # The local copy, its base and the shared model.
+_ARRAYS = 3  # The least that an exchange must touch: the parameters, their last values and the shared model.
 _TENSORS, _COLUMNS = 10, 1024
 
 
-def _tie(network: nn.Module, rule: str) -> Callable[[], None]:
-    """Makes the network a local copy, and returns its exchange. That would run inside a known optimizer's step."""
+def _tie(network: nn.Module, optimizer: torch.optim.Optimizer, rule: str) -> Session:
+    """Makes the network a local copy, which is exchanged within each of the optimizer's steps."""
     dist.init_process_group("gloo")
     session = Session(Options(sync_every=1, local_copy=True, merge=rule), torch.device("cpu"))
     session.share(network)
-    session.start([])
-    return session.step
+    session.start([optimizer])
+    return session
 
 
 def _milliseconds(function: Callable[[], object]) -> float:
@@ -42,7 +45,7 @@ def _milliseconds(function: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def _allocations(function: Callable[[], None]) -> dict[str, int]:
+def _allocations(function: Callable[[], object]) -> dict[str, int]:
     """Bytes, from torch's profiler for tensors and from tracemalloc for Python and NumPy."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
@@ -66,14 +69,20 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
     network = workload.build()
     loader = batched_loader(workload.train, workload.batch_size, shuffle=True)
     optimizer, _ = workload.configure(network.parameters(), len(loader), rate_factor=1)
-    exchange = _tie(network, rule)
+    session = _tie(network, optimizer, rule)
     floats = sum(parameter.numel() for parameter in network.parameters())
     arrays = [torch.zeros(floats) for _ in range(_ARRAYS)]
 
-    def step(batch: list[Tensor]) -> None:
+    def differentiate(batch: list[Tensor]) -> None:
         optimizer.zero_grad()
         network(*batch).backward()
-        optimizer.step()
+
+    def time_step(batch: list[Tensor]) -> tuple[float, float]:
+        before = session.stats.exchanging
+        whole = _milliseconds(partial(differentiate, batch)) + _milliseconds(optimizer.step)
+        exchange = 1000 * (session.stats.exchanging - before)
+        session.step()
+        return whole - exchange, exchange
 
     times, allocations = [], {}
     for index, batch in enumerate(loader):
@@ -81,11 +90,10 @@ def _take_turns(workload: Workload, rule: str, link: Link) -> dict[str, Any]:
         for turn in range(_WORKERS):
             dist.barrier()
             if turn == link.rank and index < len(loader) - 1:
-                parts = (partial(step, batch), exchange, partial(_read_and_write, arrays))
-                times.append([_milliseconds(part) for part in parts])
+                times.append([*time_step(batch), _milliseconds(partial(_read_and_write, arrays))])
             elif turn == link.rank == 0:
-                step(batch)
-                allocations = _allocations(exchange)
+                differentiate(batch)
+                allocations = _allocations(optimizer.step)  # Plain SGD's own update allocates no tensor.
     step_ms, exchange_ms, plain_ms = zip(*times[_WARM_UP:], strict=True)
     return {"floats": floats, "step_ms": step_ms, "exchange_ms": exchange_ms, "plain_ms": plain_ms, **allocations}
 
@@ -107,7 +115,7 @@ def dense(report: Report, args: argparse.Namespace) -> None:
     table(
         f"A dense exchange of {floats:,} floats ({4 * floats / 1e6:.1f} MB) on one thread: median (range)",
         [
-            *("rule", "exchange, ms", "a read and write of its three arrays, ms", "ratio"),
+            *("rule", "exchange, ms", "a read and write of three such arrays, ms", "ratio"),
             *("largest new tensor, kB", "all new tensors, kB", "Python's peak, kB"),
         ],
         (
@@ -131,7 +139,7 @@ def sparse(report: Report, args: argparse.Namespace) -> None:
     reference = median(runs["dense, every row changed"]["exchange_ms"])
     table(
         f"The exchange of a table of {args.rows:,} rows of {DIMENSIONS} on one thread: median (range)",
-        ["", "exchange, ms", "/ dense", "the step before it, ms"],
+        ["", "exchange, ms", "/ dense", "the rest of the step, ms"],
         (
             [
                 name,

@@ -86,7 +86,7 @@ def local_copy(report: Report, args: argparse.Namespace) -> None:
     """Aliased workers have the shared model, gradients and momentum too, so the difference is the local copies."""
     workers, tensors, columns = 2, 4, 1000
     workload = synthetic.matrices(tensors, args.copy_mb * 10**6 // (4 * tensors * columns), columns, workers * _STEPS)
-    workload = replace(workload, optimizer="momentum")  # Without momentum, a local copy needs one array less.
+    workload = replace(workload, optimizer="momentum")
     aliased, copies = (
         watch(report, {"suite": "copy-memory", "mode": mode}, workload, hogwild(workers, local_copy=copy))
         for mode, copy in (("aliased", False), ("local copies", True))

@@ -23,16 +23,19 @@ _BATCHES = 30  # For each worker.
 
 
 class _Counting(L.LightningModule):
-    """Every batch adds 1 to all of a dense tensor of many fragments, and to its own row of a sparse table."""
+    """Every batch adds 1 to all of a dense tensor of many fragments, and to its own row of a sparse table.
+
+    A buffer counts too, at another speed on each rank. Rank 0's must be the one that is kept.
+    """
 
     def __init__(self, floats: int, batches: int) -> None:
         super().__init__()
         self.dense = nn.Parameter(torch.zeros(floats))
         self.table = nn.Embedding(batches, 1, sparse=True, _weight=torch.zeros(batches, 1))
-        self.register_buffer("seen", torch.zeros(batches))
+        self.register_buffer("seen", torch.zeros(()))
 
     def training_step(self, batch: Tensor) -> Tensor:
-        self.seen[batch] = self.current_epoch + 1
+        self.seen += 1 + self.global_rank
         # Negated before the sum, since torch 2.13 drops a sparse gradient whose one value is an expanded tensor.
         return (-self.table(batch)).sum() - self.dense.sum()
 
@@ -97,9 +100,10 @@ def _count(machine: Machine, folder: Path, where: str, devices: int, workers_per
 
     def row(what: str, weights: Mapping[str, Tensor], epochs: int) -> Row:
         dense, expected = weights["dense"], epochs * batches
-        rows = int(((weights["table.weight"].flatten() == epochs) & (weights["seen"] == epochs)).sum())
-        result = f"{dense.min():g} to {dense.max():g} of {expected} updates, {rows} of {batches} rows"
-        return Row(f"{what}, {where}", result, bool((dense == expected).all()) and rows == batches)
+        rows, seen = int((weights["table.weight"] == epochs).sum()), int(weights["seen"])
+        result = f"{dense.min():g} to {dense.max():g} of {expected} updates, {rows} of {batches} rows, buffer {seen}"
+        right = bool((dense == expected).all()) and (rows, seen) == (batches, epochs * _BATCHES)
+        return Row(f"{what}, {where}", result, right)
 
     weights, trainer = fit(2)
     yield row("No update lost", weights, 2)

@@ -10,6 +10,8 @@ _ROOMY = 11e9  # Bytes. A smaller card gets half the batch.
 
 
 class Timed(L.LightningModule):
+    _ddp_params_and_buffers_to_ignore = ("inputs", "labels")  # Or each synchronous step would broadcast the batch.
+
     def __init__(self, layers: nn.Module, inputs: Tensor) -> None:
         super().__init__()
         self.layers, self.batch_size = layers, len(inputs)

@@ -41,8 +41,9 @@ def on_one_card(machine: Machine, link: Link) -> list[Row]:
 
 
 def with_hogwild(machine: Machine, link: Link) -> Speeds:
-    overlap = None if machine.has_gpu else True
-    return {name: {"default": _fit(machine, name, HogwildStrategy(overlap=overlap))} for name in MODELS}
+    """Exactly one of the timed steps is synchronous, which is their share in a long epoch."""
+    overlap, steps = None if machine.has_gpu else True, int(Options().sync_interval(1))
+    return {name: {"default": _fit(machine, name, HogwildStrategy(overlap=overlap), steps)} for name in MODELS}
 
 
 def with_ddp(machine: Machine, link: Link) -> Speeds:
@@ -114,12 +115,10 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
             times.append((alone, machine.seconds(exchanging_step, steps)))
         plain, exchanging = (1000 * median(column) for column in zip(*times, strict=True))
         result = f"{exchanging:.1f} ms, {exchanging / plain - 1:+.1%} on {plain:.1f} ms without the exchange"
-        exchanger = session.model.exchanger
         if overlap:
             model = f"{floats / 1e6:.1f} M parameters, batch {module.batch_size}, {_precision(machine)}"
-            yield Row(name, model + (", pinned in place" if exchanger._unpin else ", not pinned in place"))
-            result += f"; {exchanger.staleness.overdue} of {exchanger.steps} steps had to skip theirs"
-        yield Row(f"{name}, a step with overlap={overlap}", result)
+            yield Row(name, model + (", pinned in place" if session.model.trained._unpin else ", not pinned in place"))
+        yield Row(f"{name}, an asynchronous step with overlap={overlap}", result)
         if overlap and machine.has_gpu:
             more = f"{(peak - plain_peak) / (4 * floats):.2f} copies of the parameters more than without"
             yield Row(f"{name}, peak device memory", f"{peak / 1e9:.2f} GB, {more}")
@@ -128,7 +127,10 @@ def _steps(machine: Machine, name: str, module: Timed) -> Iterator[Row]:
 
 
 class _Clock(L.Callback):
-    """Runs from the end of the warm-up, on all workers at once, to the end of this worker's last batch."""
+    """Runs from the end of the warm-up, on all workers at once, to the end of this worker's last batch but one.
+
+    The last is always synchronous, which in so short an epoch would count for too much.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self.start, self.end = machine, 0.0, 0.0
@@ -140,14 +142,16 @@ class _Clock(L.Callback):
             self.start = time.perf_counter()
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        if trainer.is_last_batch:
+        if trainer.global_step == trainer.num_training_batches - 1:
             self._machine.synchronize()
             self.end = time.perf_counter()
 
 
-def _fit(machine: Machine, name: str, strategy: Any) -> float:
+def _fit(machine: Machine, name: str, strategy: Any, steps: int = 20) -> float:
     machine.free_memory()
-    module, clock, steps = MODELS[name](machine), _Clock(machine), 2 if machine.toy else 20
+    module, clock, steps = MODELS[name](machine), _Clock(machine), 2 if machine.toy else steps
     settings = {"strategy": strategy, "devices": machine.cards, "max_epochs": 1, "callbacks": [clock]}
-    machine.trainer(_precision(machine), **settings).fit(module, DataLoader(range(machine.cards * (_WARM_UP + steps))))
+    # Without shuffling, the workers' lead would be tightened as the epoch's end nears.
+    loader = DataLoader(range(machine.cards * (_WARM_UP + steps + 1)), shuffle=True)
+    machine.trainer(_precision(machine), **settings).fit(module, loader)
     return steps * module.batch_size / (clock.end - clock.start)

@@ -1,9 +1,8 @@
 """The multi-GPU path under a Trainer: on the simulated device with and without streams, and on a real GPU."""
 
-import itertools
+import math
 import threading
 import time
-import warnings
 
 import lightning as L
 import pytest
@@ -20,11 +19,10 @@ from benchmarks.workloads import Classifier, Workload
 from examples import datasets
 from examples.demo import ConvNet
 from lightning_hogwild import Hogwild
-from lightning_hogwild.core.copies.dense import DenseCopies
 from tests.processes import FORK, free_port, run_forked
 from tests.simulated_device import SimulatedAccelerator
 from tests.simulated_streams import Streams
-from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, wait_for
+from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices
 
 STREAMS = {"late": ("late", "late", "in place"), "staged": ("early", "late", "buffers")}
 
@@ -57,21 +55,17 @@ DEVICES = devices("cpu with overlap", "inline", "late", "staged", "cuda")
 EVERYWHERE = devices("cpu", "cpu with overlap", "inline", "staged", "cuda")
 
 
-def exchanges_are_ready(module):
-    return all(copies.is_ready(may_wait=False) for copies in module.trainer.strategy._session.model.exchanger._dense)
-
-
 class OwnRows(Tallying):
     """Counts in a sparse table, in a dense row of each worker's own, and in a buffer."""
 
     def __init__(self):
         super().__init__(22)
         self.dense = torch.nn.Parameter(torch.zeros(2, 3))
-        self.register_buffer("seen", torch.zeros(22))
+        self.register_buffer("seen", torch.zeros(()))
 
     def training_step(self, batch, batch_idx):
         self.notes.append((str(self.dense.device), self.dense[self.global_rank, 0].item()))
-        self.seen[batch] = 1
+        self.seen += 1 + self.global_rank
         return super().training_step(batch, batch_idx) - self.dense[self.global_rank].sum()
 
 
@@ -86,7 +80,7 @@ def test_every_update_on_a_device_reaches_the_shared_model(kind, sync_every):
     weights = outcomes[0].weights
     assert outcomes[0].counts == [2] * 22
     assert (weights["dense"] == 22).all()
-    assert (weights["seen"] == 1).all()
+    assert weights["seen"] == 22  # Rank 0's.
     for rank, outcome in enumerate(outcomes):  # No exchange took back a step of the worker's own, even for a while.
         device = {"cuda": "cuda:0", "cpu with overlap": "cpu"}.get(kind, f"sim:{rank}")
         assert outcome.notes == [(device, step) for step in range(22)]
@@ -110,7 +104,6 @@ def test_with_overlap_the_others_change_comes_one_step_later(kind, overlap, dela
         def training_step(self, batch, batch_idx):
             if self.global_rank == 1:
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
-                wait_for(lambda: exchanges_are_ready(self))
                 self.notes.append(self.dense[0, 0].item())
             return -self.dense[self.global_rank].sum()
 
@@ -119,7 +112,7 @@ def test_with_overlap_the_others_change_comes_one_step_later(kind, overlap, dela
             settings["precision"] = precision
         elif precision == "16-mixed":
             settings["plugins"] = [MixedPrecision(precision, "cpu", ReadingScaler())]
-        strategy = hogwild(**options | {"sync_every": 1, "overlap": overlap})
+        strategy = hogwild(**options | {"sync_every": 1, "overlap": overlap, "max_lead": math.inf})
         return fit(Watching(), indices(8), strategy=strategy, **settings)
 
     assert on_device(kind, run)[1].notes == [0] * (1 + delay) + [4] * (3 - delay)
@@ -185,7 +178,7 @@ def test_a_worker_trains_on_while_a_lock_is_held_and_loses_nothing_when_its_hold
     first, _ = on_device(kind, run)
     assert first.counts == [1] * 22
     assert (first.weights["dense"] == 11).all()
-    assert (first.weights["seen"] == 1).all()
+    assert first.weights["seen"] == 11
 
 
 @EVERYWHERE
@@ -213,44 +206,25 @@ def test_an_overflow_in_one_workers_batchnorm_reaches_no_other_and_no_checkpoint
 
 
 @devices("cpu with overlap", "late", "cuda")
-def test_a_late_correction_mixes_a_buffer_that_has_changed_again(kind):
-    """Adding the correction would take the second worker's buffer far below zero."""
-
-    class Writing(Tallying):
-        def before_step(self, batch, batch_idx):
-            if self.global_rank == 1:
-                self.trainer.strategy._run.team.roll_calls.wait_for_others()
-                wait_for(lambda: exchanges_are_ready(self))
-                self.notes.append(self.level.item())
-            self.level = torch.full_like(self.level, [2, 100 if batch_idx == 0 else 1][self.global_rank])
-
-    def run(settings, options):
-        module = Writing()
-        module.register_buffer("level", torch.zeros(()))
-        return fit(module, indices(6), strategy=hogwild(sync_every=1, **options), **settings)
-
-    assert on_device(kind, run)[1].notes == [0, 100, (1 + (100 + 2) / 2) / 2]
-
-
-@devices("cpu with overlap", "late", "cuda")
 def test_a_jump_of_a_frozen_target_counts_once_though_the_optimizer_lists_it(kind):
     class Jumping(Tallying):
         def before_step(self, batch, batch_idx):
             if self.global_rank == 1:
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
-            if batch_idx == 1:  # On rank 1, the correction with rank 0's jump is on its way now.
+            if batch_idx == 1:
                 self.target.data.fill_(1)
 
     def run(settings, options):
         module = Jumping()
         module.target = nn.Parameter(torch.zeros(5), requires_grad=False)
-        return fit(module, indices(8), strategy=hogwild(**options | {"sync_every": 1, "local_copy": True}), **settings)
+        strategy = hogwild(**options | {"sync_every": 1, "local_copy": True, "max_lead": math.inf})
+        return fit(module, indices(8), strategy=strategy, **settings)
 
     assert on_device(kind, run)[0].weights["target"].tolist() == pytest.approx([1] * 5)
 
 
 @devices("cpu", "cpu with overlap", "late", "cuda")
-def test_buffers_of_types_without_arithmetic_are_shared(kind):
+def test_buffers_of_types_without_arithmetic_come_from_rank_0(kind):
     class Marking(Tallying):
         def before_step(self, batch, batch_idx):
             for buffer in self.buffers():
@@ -260,12 +234,12 @@ def test_buffers_of_types_without_arithmetic_are_shared(kind):
         module = Marking()
         for number, dtype in enumerate(dtypes):
             module.register_buffer(f"marks{number}", torch.ones(3).to(dtype))
-        weights = fit(module, indices(8), strategy=hogwild(**options), **settings)[0].weights
-        return [weights[f"marks{number}"].float().tolist() for number in range(len(dtypes))]
+        outcomes = fit(module, indices(8), strategy=hogwild(**options), **settings)
+        return [one.weights[f"marks{number}"].float().tolist() for one in outcomes for number in range(len(dtypes))]
 
     names = ("float8_e4m3fn", "uint16", "uint32", "uint64", "float8_e8m0fnu")
     dtypes = [getattr(torch, name) for name in names if hasattr(torch, name)]
-    assert on_device(kind, run) == [[2, 2, 1]] * len(dtypes)
+    assert on_device(kind, run) == [[2, 1, 1]] * 2 * len(dtypes)
 
 
 @devices("late", "cuda")
@@ -284,29 +258,6 @@ def test_nan_on_a_device_is_named_and_the_rescue_file_is_finite(kind, tmp_path):
     assert "Rank 1's update made the parameter 'dense' NaN" in on_device(kind, run)
     (path,) = tmp_path.glob("rescue*")
     assert all(tensor.isfinite().all() for tensor in torch.load(path, map_location="cpu")["state_dict"].values())
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize(("asked", "period"), [(3, 3), (1000, 4)], ids=["slow", "too slow"])
-def test_slow_exchanges_bring_an_early_warning_and_a_worker_waits_for_one_that_is_too_old(asked, period, monkeypatch):
-    class Noting(OwnRows):
-        def on_train_start(self):
-            warnings.showwarning = lambda message, *_: self.notes.append((self.global_step, str(message)))
-
-        def training_step(self, batch, batch_idx):
-            return -self.dense[self.global_rank].sum()
-
-    def run(settings, options):
-        Streams("early", "early")
-        return fit(Noting(), indices(80), strategy=hogwild(sync_every=1), **settings)
-
-    turns = itertools.count(1)
-    monkeypatch.setattr(DenseCopies, "is_ready", lambda copies: next(turns) % asked == 0)
-    first, _ = on_device("inline", run)
-    ((step, warning),) = first.notes
-    assert step <= 1 + 3 * period
-    assert f"exchanges only every {period} steps" in warning
-    assert (first.weights["dense"] == 40).all()
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extra) for seed in (1, 2))])

@@ -1,6 +1,7 @@
 """What goes wrong only on a machine with GPUs, acted out on the simulated device."""
 
 import logging
+import math
 import re
 import subprocess
 import sys
@@ -92,17 +93,20 @@ def test_after_an_error_of_rank_0s_device_the_shared_model_is_saved_from_the_hos
     def run(settings):
         saver = callbacks.ModelCheckpoint(tmp_path, monitor="total", mode="max")  # It keeps a score on the device.
         settings |= {"max_epochs": 2, "enable_checkpointing": True, "callbacks": [saver, *averagers]}
-        return error_of_fit(Breaking(), indices(16), indices(2), strategy=hogwild(sync_every=1), **settings)
+        strategy = hogwild(sync_every=1, max_lead=math.inf)
+        return error_of_fit(Breaking(), indices(16), indices(2), strategy=strategy, **settings)
 
     breaks, averagers = True, [callbacks.WeightAveraging()] * averaged
     assert "illegal memory access" in simulated(run)
     assert "sim:0 no longer answers" in (tmp_path / "log").read_text()
     (path,) = tmp_path.glob("rescue*.ckpt")
     weights = torch.load(path, weights_only=True)["state_dict"]
-    assert (weights["table.weight"].sum(), weights["seen"].sum()) == (16 + 12, 16)
+    assert (weights["table.weight"].sum(), weights["seen"].sum()) == (16 + 12, 8)  # Rank 0's buffer, after epoch 0.
     assert weights["dense"].tolist() == pytest.approx([12, 16])
     breaks = False
-    resumed = fit(Breaking(), indices(16), ckpt_path=path, max_epochs=3, callbacks=averagers)
+    resumed = fit(
+        Breaking(), indices(16), strategy=hogwild(max_lead=math.inf), ckpt_path=path, max_epochs=3, callbacks=averagers
+    )
     assert sum(resumed[0].counts) >= (29 if averaged else 28 + 16)
 
 
@@ -163,7 +167,7 @@ def test_objects_from_another_worker_land_on_the_own_device():
 
 
 @pytest.mark.simulated
-def test_a_devices_generator_differs_in_steps_and_agrees_at_meeting_points():
+def test_a_devices_generator_is_as_the_user_seeded_it():
     class Drawing(Tallying):
         def draw(self):
             self.notes.append(torch.rand((), generator=generator).item())
@@ -183,7 +187,9 @@ def test_a_devices_generator_differs_in_steps_and_agrees_at_meeting_points():
 
     generator = torch.Generator()
     first, second = (outcome.notes for outcome in simulated(run))
-    assert [note for note in first if note in second] == [first[1], first[3]] == [second[2], second[5]]
+    generator.manual_seed(0)
+    draws = [torch.rand((), generator=generator).item() for _ in range(6)]
+    assert (first, second) == (draws[:4], draws)
 
 
 @pytest.mark.simulated

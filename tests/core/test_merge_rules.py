@@ -1,5 +1,6 @@
 """The merge rules, with workers that take turns in one process so that every run repeats."""
 
+from contextlib import nullcontext
 from itertools import combinations
 
 import pytest
@@ -11,12 +12,17 @@ from torch import nn
 from lightning_hogwild.core.copies import layout
 from lightning_hogwild.core.copies.local_copy import NotFiniteError
 from lightning_hogwild.core.merge import rule
-from lightning_hogwild.core.merge.mixing import mix
 from tests.support import Tallying, fit, hogwild, indices
 from tests.turns import Turns
 
 pytestmark = pytest.mark.oldest
 OVERLAP = pytest.mark.parametrize("overlap", [False, True], ids=["at once", "late"])
+
+
+def in_row(row, local, amount):
+    change = torch.zeros_like(local)
+    change[row] = amount
+    return change
 
 
 @pytest.mark.parametrize(
@@ -41,42 +47,20 @@ def test_the_shared_model_and_the_copy_follow_the_equation(overlap):
     """Steps of 0.008 on weights of about 1 have k = 2.5."""
     turns = Turns(torch.full((256,), 0.99), 4, overlap=overlap)
     for worker in [0, 1, 2, 3] * 2:  # Makes every element contested.
-        turns.locals[worker].add_(1e-6)
-        turns.exchange(worker)
-    turns.locals[0].add_(0.008)
-    turns.exchange(0)
+        turns.step(worker, 1e-6)
+    turns.step(0, 0.008)
     assert (turns.shared - 0.99).mean().item() == pytest.approx(2.5 / 4 * 0.008, rel=0.02)
     ahead = 1 + 1.5 * 1.5 if overlap else 2.5 / 4 + 1.5 / 2
     assert (turns.locals[0] - 0.99).mean().item() == pytest.approx(ahead * 0.008, rel=0.02)
-    turns.exchange(0, final=True)
+    turns.workers[0].catch_up()
     assert torch.equal(turns.locals[0], turns.shared)
 
 
 @OVERLAP
 @pytest.mark.parametrize(("merge", "moved"), [("sum", 12), ("mean", 4)])
 def test_sum_and_mean_have_a_fixed_weight(merge, moved, overlap):
-    result = Turns(torch.zeros(300), 3, merge, overlap=overlap).train(4, lambda worker, local: local.add_(1))
+    result = Turns(torch.zeros(300), 3, merge, overlap=overlap).train(4, lambda *_: 1)
     torch.testing.assert_close(result, torch.full((300,), float(moved)))
-
-
-@pytest.mark.parametrize(
-    ("local", "base", "shared", "mixed", "finite_only"),
-    [
-        (1.0, 1.0, 5.0, 5.0, 5.0),
-        (3.0, 1.0, 1.0, 3.0, 3.0),
-        (3.0, 1.0, 5.0, 4.0, 4.0),
-        (3, 1, 5, 3, 3),
-        (False, False, True, True, True),
-        (3.0, torch.inf, torch.inf, 3.0, 3.0),
-        (torch.nan, torch.nan, 5.0, 5.0, 5.0),
-        (torch.inf, 1.0, 5.0, torch.inf, 5.0),
-        (torch.nan, 1.0, 1.0, torch.nan, 1.0),
-    ],
-)
-def test_a_buffers_element_takes_the_new_value_or_the_mean_of_two(local, base, shared, mixed, finite_only):
-    values = [torch.tensor([value]) for value in (local, base, shared)]
-    found = mix(*values).item(), mix(*values, finite_only=True).item()
-    assert found == pytest.approx((mixed, finite_only), nan_ok=True)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -84,14 +68,11 @@ def test_a_buffers_element_takes_the_new_value_or_the_mean_of_two(local, base, s
     owners=st.lists(st.integers(0, 3), min_size=1, max_size=9),
     width=st.integers(1, 400),
     overlap=st.booleans(),
-    trained=st.booleans(),
     size=st.sampled_from([1, 1e-4]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     transposed=st.booleans(),
 )
-def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(
-    owners, width, overlap, trained, size, dtype, transposed
-):
+def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(owners, width, overlap, size, dtype, transposed):
     torch.manual_seed(0)
     owners = torch.tensor(owners)
     start = torch.randn(width, len(owners), dtype=dtype)
@@ -100,12 +81,12 @@ def test_rows_that_one_worker_changes_arrive_whole_and_others_stay(
 
     def step(worker, local):
         change = size * (1 + torch.randn_like(local)) * (owners == worker)[:, None]
-        local += change
         expected.add_(change)
+        return change
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "_ON_HOST", 4096)
-        result = Turns(start.clone(), 3, trained=trained, overlap=overlap).train(6, step)
+        result = Turns(start.clone(), 3, overlap=overlap).train(6, step)
     torch.testing.assert_close(result, expected, atol=1e-4 * size**0.4, rtol=0)
     assert torch.equal(result[owners == 3], start[owners == 3])
 
@@ -117,10 +98,9 @@ def test_rows_of_one_block_arrive_whole_in_every_order_of_turns(overlap):
         turns, speeds = Turns(torch.zeros(2, 5), 2, overlap=overlap), [0.0, 0.0]
         for worker in (int(turn not in turns_of_first) for turn in range(8)):
             speeds[worker] = 0.9 * speeds[worker] + 1
-            turns.locals[worker][worker] += speeds[worker]
-            turns.exchange(worker)
+            turns.step(worker, in_row(worker, turns.shared, speeds[worker]))
             if turns.workers[worker].taken == 4:
-                turns.exchange(worker, final=True)
+                turns.workers[worker].catch_up()
         torch.testing.assert_close(turns.shared, torch.full((2, 5), 9.049))
 
 
@@ -132,8 +112,8 @@ def descend(merge, workers, rate, overlap=False):
 
     def step(worker, local):
         speeds[worker] = 0.9 * speeds[worker] + curvature * local + 0.02 * torch.randn_like(local)
-        local -= rate * (1 - taken[worker] / rounds) * speeds[worker]
         taken[worker] += 1
+        return -rate * (1 - (taken[worker] - 1) / rounds) * speeds[worker]
 
     try:
         result = Turns(torch.randn(16, 32), workers, merge, overlap=overlap).train(rounds, step)
@@ -159,8 +139,7 @@ def test_a_small_steady_step_adds_up_among_blocks_that_are_noisy(overlap):
     torch.manual_seed(0)
 
     def step(worker, local):
-        local[0] += 1e-3
-        local[1:] += torch.randn(15, 256) - 0.5 * local[1:]
+        return torch.cat([torch.full((1, 256), 1e-3), torch.randn(15, 256) - 0.5 * local[1:]])
 
     total = Turns(torch.ones(16, 256), 8, overlap=overlap).train(100, step)[0]
     torch.testing.assert_close(total, torch.full((256,), 1.8), atol=1e-3, rtol=0)
@@ -173,7 +152,7 @@ def test_a_worker_does_not_go_ahead_in_rows_of_its_own(width, overlap):
 
     def step(worker, local):
         seen.append(local[worker].max().item())
-        local[worker] += 2**-10
+        return in_row(worker, local, 2**-10)
 
     turns.train(20, step)
     assert seen == [1 + turn // 2 * 2**-10 for turn in range(40)]
@@ -182,12 +161,10 @@ def test_a_worker_does_not_go_ahead_in_rows_of_its_own(width, overlap):
 @OVERLAP
 def test_an_element_that_another_worker_touched_once_soon_arrives_whole_again(overlap):
     turns = Turns(torch.ones(256), 4, overlap=overlap)
-    turns.locals[1].add_(1e-4)
     shared = []
-    for _ in range(30):
-        turns.locals[0].add_(0.01)
-        for worker in range(4):
-            turns.exchange(worker)
+    for lap in range(30):
+        for worker, change in enumerate([0.01, 1e-4 * (lap == 0), 0, 0]):
+            turns.step(worker, change)
         shared.append(turns.shared[0].item())
     assert shared[-1] - shared[-11] == pytest.approx(0.1, abs=1e-5)
 
@@ -195,64 +172,74 @@ def test_an_element_that_another_worker_touched_once_soon_arrives_whole_again(ov
 @OVERLAP
 def test_a_change_that_met_a_busy_lock_arrives_whole_though_it_dwarfs_the_weights(overlap):
     turns = Turns(torch.full((256,), 1e-3), 4, overlap=overlap)
-    turns.locals[0].add_(0.1)
     with turns.arena.locks.holding(turns.shared):
-        turns.exchange(0)
-    turns.locals[0].sub_(0.09)
-    torch.testing.assert_close(turns.train(1, lambda *_: None), torch.full((256,), 0.011))
+        turns.step(0, 0.1)
+    torch.testing.assert_close(turns.train(1, lambda worker, _: -0.09 * (worker == 0)), torch.full((256,), 0.011))
 
 
 @OVERLAP
-def test_a_moving_average_of_a_held_infinity_does_not_make_the_shared_one_nan(overlap):
-    start = torch.tensor([0, -torch.inf])
-    result = Turns(start, 2, trained=False, overlap=overlap).train(2, lambda _, local: local.lerp_(start + 1, 0.1))
-    assert result[0] > 0
-    assert result[1] == -torch.inf
-
-
-@OVERLAP
-def test_an_average_that_all_workers_update_moves_about_as_fast_as_under_ddp(overlap):
-    average = Turns(torch.zeros(5), 4, trained=False, overlap=overlap).train(100, lambda _, x: x.add_(0.01 * (1 - x)))
-    assert average.tolist() == pytest.approx([1 - 0.99**100] * 5, abs=0.25)
-
-
-@OVERLAP
-@pytest.mark.parametrize("quiet_rounds", [0, 20])
-def test_a_jump_that_all_workers_write_into_an_untrained_tensor_counts_once(quiet_rounds, overlap):
-    turns, seen = Turns(torch.zeros(3, 200), 4, trained=False, overlap=overlap), []
-
-    def step(worker, local):
-        seen.append(local.max().item())
-        if len(seen) == 4 * quiet_rounds + [1, 6, 3, 8][worker]:  # Two of them jump while a correction is on its way.
-            local.fill_(5)
-
-    assert (turns.train(quiet_rounds + 4, step) - 5).abs().max() < 0.1
-    assert max(seen) < 5.1
-
-
-@OVERLAP
-@pytest.mark.parametrize(("trained", "result"), [(False, 1), (True, 1.5)])
-def test_a_change_that_met_a_busy_lock_is_still_weighed_against_what_it_missed(trained, result, overlap):
-    turns = Turns(torch.zeros(300), 2, trained=trained, overlap=overlap)
-    for local in turns.locals:
-        local.fill_(1)
-    turns.exchange(0)
+def test_a_change_that_met_a_busy_lock_is_still_weighed_against_what_it_missed(overlap):
+    turns = Turns(torch.zeros(300), 2, overlap=overlap)
+    turns.step(0, 1)
     with turns.arena.locks.holding(turns.shared):
-        turns.exchange(1)
-    turns.exchange(1, final=True)
-    torch.testing.assert_close(turns.shared, torch.full((300,), float(result)))
+        turns.step(1, 1)
+    turns.workers[1].hand_in()
+    torch.testing.assert_close(turns.shared, torch.full((300,), 1.5))
 
 
 @OVERLAP
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("trained", [False, True])
-def test_a_held_infinity_stays_and_a_new_one_is_refused(trained, dtype, overlap):
-    turns = Turns(torch.tensor([[0, -torch.inf]] * 2, dtype=dtype), 2, trained=trained, overlap=overlap)
-    assert turns.train(4, lambda worker, local: local[worker].add_(1)).tolist() == [[4, -torch.inf]] * 2
-    turns.locals[0][0, 0] = torch.inf
+def test_a_held_infinity_stays_and_a_new_one_is_refused(dtype, overlap):
+    turns = Turns(torch.tensor([[0, -torch.inf]] * 2, dtype=dtype), 2, overlap=overlap)
+    assert turns.train(4, lambda worker, local: in_row(worker, local, 1)).tolist() == [[4, -torch.inf]] * 2
     with pytest.raises(NotFiniteError):
-        turns.exchange(0)
+        turns.step(0, torch.tensor([[torch.inf, 0], [0, 0]], dtype=dtype))
     assert turns.shared.tolist() == [[4, -torch.inf]] * 2
+
+
+def assert_that_an_edit_stays(merge, period, is_busy, rounds, **options):
+    """Two runs take the same steps, and worker 0 of one makes edits. Row 0 is everyone's, 1 its own, and 2 nobody's."""
+    torch.manual_seed(0)
+    plain, edited = runs = [Turns(torch.ones(3, 700), 2, merge, **options) for _ in range(2)]
+    edits, device = torch.zeros(3, 700), plain.locals[0].device
+
+    def edit():
+        edits.add_(change := torch.randn(3, 700))
+        edited.locals[0].add_(change.to(device))
+
+    def check():
+        torch.testing.assert_close(edited.shared, plain.shared, atol=1e-4, rtol=0)
+        assert (edited.shared[2] == 1).all()
+        for with_edits, without, own in zip(edited.locals, plain.locals, (edits, 0 * edits), strict=True):
+            torch.testing.assert_close((with_edits - without).cpu(), own, atol=1e-4, rtol=0)
+
+    for lap in range(rounds):
+        for worker in range(2):
+            # With opposite signs and no tiny steps, rounding can't decide whether an element is contested.
+            change = 0.01 * (1 + torch.rand(3, 700)) * torch.tensor([[1 - 2 * worker], [worker == 0], [0]])
+            for turns in runs:
+                if (lap + 1) % period:
+                    turns.workers[worker].update(weight=change.to(device))
+                    continue
+                # Only the first fragment is locked. That happens twice in a row, and in the last exchange.
+                is_locked = is_busy and (lap // period % 4 < 2 or lap >= rounds - period)
+                with turns.arena.locks.holding(turns.shared[0, :1]) if is_locked else nullcontext():
+                    turns.step(worker, change.to(device))
+        if lap in (0, 1, 2, 5, rounds - 1):
+            edit()
+        check()
+    for turns in runs:
+        turns.train(0, None)
+    check()
+    assert (plain.shared[:2] != 1).float().mean() > 0.99
+
+
+@OVERLAP
+@pytest.mark.parametrize("is_busy", [False, True], ids=["free", "busy"])
+@pytest.mark.parametrize(("merge", "period"), [("auto", 1), ("auto", 3), ("sum", 1)])
+def test_an_edit_stays_with_its_worker_and_out_of_the_shared_model(merge, period, is_busy, overlap, monkeypatch):
+    monkeypatch.setattr(layout, "_ON_HOST", 4096)
+    assert_that_an_edit_stays(merge, period, is_busy, rounds=61, overlap=overlap)
 
 
 @OVERLAP
