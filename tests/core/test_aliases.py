@@ -1,5 +1,6 @@
 """By default only sparse tables are aliases, and a frozen parameter is mapped until it is written."""
 
+import math
 import sys
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_hogwild
+from lightning_hogwild.core.copies.rows import RowCopy
 from tests.processes import FORK, run_forked
 from tests.support import Counting, NotingWarnings, assert_level, error_of_fit, fit, hogwild, indices, trainer, wait_for
 
@@ -38,13 +40,14 @@ def test_one_rebinding_keeps_its_edit_and_what_the_other_worker_does_in_the_same
         def on_train_batch_start(self, batch, batch_idx):
             if (self.global_rank, batch_idx) == (1, 0):
                 assert rebound.wait(30)
-            if (self.global_rank, batch_idx) == (0, 3):
+            if batch_idx == 3:
                 self.table.weight.data = self.table.weight.data.index_fill(0, torch.tensor(16), 10)
+            if (self.global_rank, batch_idx) == (0, 3):
                 rebound.set()
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
 
     rebound = FORK.Event()
-    assert fit(Editing(17), indices(16))[0].counts == [1] * 16 + [10]
+    assert fit(Editing(17), indices(16), strategy=hogwild(max_lead=math.inf))[0].counts == [1] * 16 + [10]
 
 
 def test_a_view_that_is_taken_in_the_first_step_stays_good():
@@ -65,17 +68,19 @@ def test_a_frozen_parameter_may_be_in_float8():
 def test_a_rebound_table_gets_a_warning_and_after_a_meeting_point_is_exchanged_by_rows_on_all_workers():
     class Once(Counting):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            if (self.global_rank, self.global_step) == (1, 2):
+            if (self.global_rank, self.global_step) == (1, 3):
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 self.table.weight.data = self.table.weight.data.clone()
 
         def on_train_end(self):
-            self.notes.append(len(self.trainer.strategy._session.model.exchanger._tables))
+            groups = self.trainer.strategy._session.model.exchanger.groups
+            self.notes.append(sum(isinstance(part, RowCopy) for group in groups for part in group.parts))
 
-    outcomes = fit(Once(8, sparse=True), indices(8), max_epochs=2, callbacks=[NotingAliases(), NotingWarnings()])
+    settings = {"strategy": hogwild(max_lead=math.inf), "callbacks": [NotingAliases(), NotingWarnings()]}
+    outcomes = fit(Once(8, sparse=True), indices(8), max_epochs=2, **settings)
     assert outcomes[0].notes == [["table.weight"]] * 4 + [[]] * 4 + [1]
-    assert "'table.weight' was given other memory" in outcomes[1].notes.pop(2)
-    assert outcomes[1].notes == [["table.weight"]] * 2 + [[]] * 6 + [1]
+    assert "'table.weight' was given other memory" in outcomes[1].notes.pop(4)
+    assert outcomes[1].notes == [["table.weight"]] * 4 + [[]] * 4 + [1]
     assert outcomes[0].counts == [2] * 8
 
 
@@ -122,7 +127,7 @@ def test_both_passes_of_a_recomputation_see_the_same_weights(way):
                 wait_for(lambda: positions()[1] > positions()[0])
 
     go = FORK.Semaphore(0)
-    first, _ = fit(Recomputing(16), indices(16))
+    first, _ = fit(Recomputing(16), indices(16), strategy=hogwild(max_lead=math.inf))
     assert len(first.notes) == 2 * 8
     assert first.notes[::2] == first.notes[1::2]
     assert first.counts == [1] * 16
@@ -146,8 +151,8 @@ def test_a_frozen_base_has_no_copy_until_it_is_written(in_optimizer):
     class Adapting(Counting):
         def on_train_batch_start(self, batch, batch_idx):
             model = self.trainer.strategy._session.model
-            copied = {ref.name for ref, _, _ in model.exchanger.editable()}
-            self.notes.append((model.arena.is_in_window(self.base), "base" in copied, "other" in copied))
+            assert model.trained.refs.keys() == {"table.weight"}
+            self.notes.append((model.arena.is_in_window(self.base), *map(model.shows_shared, (self.base, self.other))))
             if self.global_step == 6:
                 self.base.data.mul_(2)
 
@@ -157,19 +162,21 @@ def test_a_frozen_base_has_no_copy_until_it_is_written(in_optimizer):
     module = Adapting(8)
     module.base, module.other = (nn.Parameter(torch.ones(4096), requires_grad=False) for _ in range(2))
     for outcome in fit(module, indices(8), max_epochs=3):
-        assert outcome.notes == [(True, False, False)] * 7 + [(True, True, False)] * 5
+        assert outcome.notes == [(True, True, True)] * 7 + [(True, False, True)] + [(True, True, True)] * 4
         assert (outcome.weights["base"] == 2).all()
 
 
-def test_a_write_to_one_element_of_a_large_frozen_base_is_not_lost():
+@pytest.mark.parametrize("local_copy", [None, True])
+def test_rank_0s_write_to_one_element_of_a_large_frozen_base_is_not_lost(local_copy):
     class Patching(Counting):
         def before_step(self, batch, batch_idx):
-            if (self.global_rank, batch_idx) == (1, 2):
+            if (self.global_rank, batch_idx) == (0, 2):
                 self.base.data[1] = 5
 
     module = Patching(8)
     module.base = nn.Parameter(torch.zeros(100_000), requires_grad=False)
-    assert [outcome.weights["base"].sum() for outcome in fit(module, indices(8))] == [5, 5]
+    outcomes = fit(module, indices(8), strategy=hogwild(local_copy=local_copy))
+    assert [outcome.weights["base"].sum() for outcome in outcomes] == [5, 5]
 
 
 def test_a_layer_that_is_unfrozen_inside_an_epoch_is_trained_by_all_workers():

@@ -1,4 +1,4 @@
-"""What a worker writes to a buffer arrives, and a module that keeps its buffers equal by itself gets DDP's values."""
+"""Rank 0's buffers reach all workers, and a module that keeps its buffers equal by itself gets DDP's values."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def test_buffers_that_the_module_keeps_equal_have_ddps_values_at_every_step(work
 
 @pytest.mark.parametrize("communicates", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_any_value_that_a_worker_writes_arrives_whatever_was_there(communicates, overlap):
+def test_any_value_that_rank_0_writes_arrives_whatever_was_there(communicates, overlap):
     special = torch.tensor([torch.inf, -torch.inf, torch.nan, 3e38, -3e38, 1e-45, 0.0, -0.0, 1.0, 1e-8])
     before, after = (part.flatten() for part in torch.meshgrid(special, special, indexing="ij"))
     written = {"floats": after, "halves": after.bfloat16(), "integers": torch.tensor([2**62 + 1]), "flags": after > 0}
@@ -59,7 +59,7 @@ def test_any_value_that_a_worker_writes_arrives_whatever_was_there(communicates,
         def before_step(self, batch, batch_idx):
             if communicates:
                 dist.barrier()
-            if (self.global_rank, batch_idx) == (1, 2):
+            if (self.global_rank, batch_idx) == (0, 2):
                 for name, values in written.items():
                     getattr(self, name).copy_(values)
 
@@ -72,17 +72,15 @@ def test_any_value_that_a_worker_writes_arrives_whatever_was_there(communicates,
         torch.testing.assert_close(buffers, written, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_module_that_does_not_communicate_gets_the_others_buffers_within_the_epoch():
+def test_a_module_that_does_not_communicate_gets_rank_0s_buffers_within_the_epoch():
     class Flagging(Validating):
         def before_step(self, batch, batch_idx):
-            if self.global_rank == 0:
-                self.flag.fill_(1)
-            elif batch_idx == 0:
-                self.trainer.strategy._run.team.roll_calls.wait_for_others()
+            if batch_idx == 0:
+                self.flag.fill_(1 + self.global_rank)
             self.notes.append(self.flag.item())
 
-    module = Flagging()
+    module = Flagging(126)
     module.register_buffer("flag", torch.zeros(()))
-    outcomes = fit(module, indices(6), strategy=hogwild(sync_every=1), limit_val_batches=0, max_epochs=2)
-    assert outcomes[1].notes[:2] == [0, 1]
+    outcomes = fit(module, indices(126), limit_val_batches=0)
+    assert [outcome.notes for outcome in outcomes] == [[1] * 63, [2] * 61 + [1] * 2]
     assert_level(outcomes)

@@ -1,6 +1,7 @@
 """Edits to the weights that real modules make inside a step give DDP's result, in each kind of loop."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from lightning_hogwild import Hogwild
 from tests.editing import LOOPS, OPTIONS, Editing, train
 from tests.processes import FORK, run_ranks
-from tests.support import NotingWarnings, Tallying, fit, hogwild, indices, wait_for
+from tests.support import Tallying, fit, hogwild, indices, wait_for
 
 pytestmark = pytest.mark.oldest
 
@@ -77,7 +78,7 @@ def test_weights_that_four_workers_load_before_their_first_step_count_once(loop,
             self.weight = nn.Parameter(torch.full((4, 256), 0.3))
 
         def at_top(self):
-            if self.rank == 3:  # It starts when the others have stopped waiting for it.
+            if self.rank == 3:  # It starts when another has finished.
                 assert ahead.wait(30)
             self.load_state_dict({"weight": torch.full((4, 256), 50.0)})
 
@@ -88,7 +89,7 @@ def test_weights_that_four_workers_load_before_their_first_step_count_once(loop,
             return -self.weight[self.rank].sum()
 
     ahead = FORK.Event()
-    for result in train(Loading(), loop, 40, workers=4, merge="sum", **options):
+    for result in train(Loading(), loop, 40, workers=4, merge="sum", max_lead=math.inf, **options):
         assert result.notes == [50 + step for step in range(40)]
         assert (result.weights["weight"] == 90).all()
         assert result.warnings == []
@@ -153,7 +154,7 @@ def test_a_late_workers_first_clamp_holds_at_the_meeting_points_that_follow(opti
 
     def work(rank):
         module = Late()
-        with Hogwild(module, optimizer := module.make_optimizer(), **options) as run:
+        with Hogwild(module, optimizer := module.make_optimizer(), max_lead=math.inf, **options) as run:
             assert rank == 0 or ahead.wait(30)
             module.take_steps(1 if rank else 40, optimizer, run.step)
             ahead.set()
@@ -179,23 +180,19 @@ class ReLoRA(Linear):
         if self.step and self.step % 40 == 0:
             self.weight += self.up @ self.down
             self.up.zero_()
-            self.down.copy_(torch.randn(2, 32, generator=seeded(self.step + self.rank * self.draws_its_own)) / 6)
+            self.down.copy_(torch.randn(2, 32, generator=seeded(self.step)) / 6)
             self.optimizer.state.clear()
         self.notes.append(self.error())
-
-    draws_its_own = True
 
 
 @functools.cache
 def relora_under_ddp():
-    module = ReLoRA()
-    module.draws_its_own = False
-    return train(module, "ddp", 140)[0].notes[-1]
+    return train(ReLoRA(), "ddp", 140)[0].notes[-1]
 
 
 @LOOPS
 @OPTIONS
-def test_folding_an_adapter_into_its_frozen_base_makes_no_jump_in_the_loss(loop, options):
+def test_folding_an_adapter_into_its_frozen_base_does_not_raise_the_loss(loop, options):
     for result in train(ReLoRA(), loop, 140, max_lead=4, **options):
         errors = torch.tensor(result.notes)
         assert (errors[1:] / errors.cummin(0).values[:-1]).max() < 1.15
@@ -235,9 +232,7 @@ def test_masks_that_the_workers_regrow_differently_stay_whole(loop, options):
 
 @LOOPS
 @OPTIONS
-def test_a_worker_that_comes_late_to_an_edit_is_told_the_remedy(loop, options):
-    """The remedy is `max_lead`, with which the last two tests get no warning."""
-
+def test_masks_stay_whole_however_late_a_worker_comes_to_regrow_them(loop, options):
     class Late(Regrowing):
         def before_batch(self):
             if (self.rank, self.step) == (0, 55):
@@ -245,12 +240,8 @@ def test_a_worker_that_comes_late_to_an_edit_is_told_the_remedy(loop, options):
             assert self.rank == 0 or ahead.wait(30)
 
     ahead = FORK.Event()
-    first, second = train(Late(), loop, 70, **options)
-    assert {count for count, _ in first.notes + second.notes} == {128}
-    assert second.notes[-1] == (128, 0)
-    (warning,) = second.warnings
-    assert "weight'" in warning or "mask'" in warning
-    assert "`max_lead=16`" in warning
+    first, second = train(Late(), loop, 70, max_lead=math.inf, **options)
+    assert set(first.notes + second.notes) == {(128, 0)}
 
 
 @LOOPS
@@ -281,7 +272,7 @@ def test_no_other_worker_notices_weights_that_one_swaps_in_for_a_while(loop, opt
                     parameter.copy_(values)
 
     steps, swapped = FORK.Value("i"), FORK.Event()
-    for result in train(Previewing(), loop, 30, merge="sum", **options):
+    for result in train(Previewing(), loop, 30, merge="sum", max_lead=math.inf, **options):
         assert min(result.notes) == 0
         assert (result.weights["weight"] == 30).all()
         assert not result.weights["base"].any()
@@ -289,22 +280,19 @@ def test_no_other_worker_notices_weights_that_one_swaps_in_for_a_while(loop, opt
 
 @OPTIONS
 @pytest.mark.parametrize("way", ["sum", dist.ReduceOp.SUM, "mean", "all_gather"], ids=str)
-def test_a_sum_that_stays_within_the_worker_gets_one_warning_and_gathering_mends_it(way, options):
+def test_a_count_of_all_ranks_samples_stops_the_run_at_ddps_step(way, options):
     class Stopping(Tallying):
         samples = 0
 
         def before_step(self, batch, batch_idx):
-            size = torch.tensor(len(batch))
+            size = torch.tensor(float(len(batch)))
             self.samples += (
                 self.all_gather(size).sum() if way == "all_gather" else self.trainer.strategy.reduce(size, None, way)
             )
             self.trainer.should_stop = bool(self.samples >= 16)
 
-    first, second = fit(Stopping(), indices(64, 2), strategy=hogwild(**options), callbacks=[NotingWarnings()])
-    warnings = [note for note in first.notes + second.notes if "stays within the worker" in note]
-    assert len(warnings) == (way not in ("mean", "all_gather"))
-    assert all("`self.all_gather`" in warning for warning in warnings)
-    assert way != "all_gather" or sum(first.counts) == 16
+    first, _ = fit(Stopping(), indices(64, 2), strategy=hogwild(**options))
+    assert sum(first.counts) == (32 if way == "mean" else 16)
 
 
 @OPTIONS

@@ -1,24 +1,20 @@
-"""A frozen parameter on a device costs nothing until it changes, and no change to it is lost."""
+"""A frozen parameter on a device costs no memory and no traffic. One that changes comes whole from the source."""
 
 import copy
+import math
 
 import lightning as L
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 from lightning_hogwild import Hogwild
-from lightning_hogwild.core.frozen.checksums import Checksums, digest
-from lightning_hogwild.core.frozen.first_change import Change, join, may_be_lost
-from lightning_hogwild.core.memory.arena import TensorSpec
 from tests import simulated_device
 from tests.core.test_devices import devices, on_device
+from tests.core.test_edits_on_devices import Reads
 from tests.core.test_gpu_hosts import Broken, simulated
-from tests.core.test_jumps import Reads
 from tests.core.test_nodes import fit_on_nodes
 from tests.editing import Editing, train
 from tests.processes import FORK, run_ranks
@@ -71,8 +67,8 @@ def test_a_frozen_base_takes_no_memory_and_crosses_the_bus_only_to_get_there():
     for first, _, last, pinned, peak in (outcome.notes for outcome in outcomes):
         assert BASE_BYTES < one_device < peak < 1.05 * one_device
         assert first < 1.02 * BASE_BYTES
-        assert last - first < 0.06 * BASE_BYTES  # The adapters cross about twenty times.
-        assert pinned < 0.003 * BASE_BYTES
+        assert last - first < 0.12 * BASE_BYTES  # The adapters cross about twenty times, in float32.
+        assert pinned < 0.006 * BASE_BYTES
 
 
 @pytest.mark.simulated
@@ -87,7 +83,7 @@ def test_all_workers_get_rank_0s_frozen_values_and_only_those_that_differ_are_se
             traffic, first = meter.over_the_bus - before, model[1].sum().item()
             with run.meeting():
                 model[2].data[rank] = 5
-            return traffic < 1_000_000, first, model[2][:2].tolist(), run._loop._session.model.arena.dormant
+            return traffic < 1_000_000, first, model[2][:2].tolist(), run._loop._session.model.arena.lazy
 
     assert run_ranks(work) == [(True, 1, [5, 0], {"1", "2"})] * 2
 
@@ -111,7 +107,7 @@ def on_simulated(module, steps, **options):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.complex64], ids=str)
-def test_a_first_change_that_all_workers_make_counts_once(dtype):
+def test_a_change_that_all_workers_make_counts_once(dtype):
     class Folding(Based):
         def before_batch(self):
             self.notes.append(self.base[1, 1].item())
@@ -123,64 +119,16 @@ def test_a_first_change_that_all_workers_make_counts_once(dtype):
         assert (result.notes, result.warnings) == ([1] * 4 + [3] * 8, [])
 
 
-PLACES = {
-    "rows": lambda rank: (slice(rank, None, 2),),
-    "columns": lambda rank: (slice(None), rank),
-    "two elements of a row": lambda rank: (7, 1 + rank),
-}
-
-
 @pytest.mark.simulated
-@pytest.mark.parametrize("place", PLACES)
-def test_first_changes_of_different_elements_are_all_kept(place):
+@pytest.mark.parametrize("local_copy", [None, True])
+def test_changes_that_differ_between_ranks_are_never_mixed(local_copy):
     class Patching(Based):
         def before_batch(self):
             if self.step == 2:
-                self.base.data[PLACES[place](self.rank)] = 5 + self.rank
+                self.base.data[self.rank :: 2] = 5 + self.rank
 
-    expected = torch.ones(300, 100)
-    expected[PLACES[place](0)], expected[PLACES[place](1)] = 5, 6
-    first, second = on_simulated(Patching(), 6)
-    assert torch.equal(first.weights["base"], expected)
-    assert first.warnings == second.warnings == []
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize("local_copy", [None, True])
-def test_first_changes_that_cannot_be_told_apart_get_a_warning_whose_remedy_works(local_copy):
-    class Crossing(Based):
-        def before_batch(self):
-            if self.step == 2:
-                self.base.data[1, 1 + self.rank] = self.base.data[2, 2 - self.rank] = 5
-
-    first, second = on_simulated(Crossing(), 6, local_copy=local_copy)
-    if local_copy:
-        assert (first.weights["base"][1:3, 1:3] == 5).all()
-    else:
-        (warning,) = first.warnings + second.warnings
-        assert "'base'" in warning and "local_copy=True" in warning
-
-
-@pytest.mark.oldest
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(
-    st.sampled_from([(10_000,), (1000, 32), (1000, 7), (300, 100), (40, 40)]),
-    st.sampled_from(["halves", "alternate rows", "scattered"]),
-    st.sampled_from([1e-3, 5]),
-    st.integers(0, 9),
-)
-def test_first_changes_of_different_elements_are_joined_exactly_or_known_to_be_at_risk(shape, way, size, seed):
-    first = torch.randn(shape, generator=(generator := torch.Generator().manual_seed(seed)))
-    rows = torch.arange(shape[0]).view(-1, *[1] * (len(shape) - 1)).expand(shape)
-    owners = {"halves": 2 * rows // shape[0], "alternate rows": rows % 2}.get(way)
-    owners = torch.randint(2 + 4 * seed, shape, generator=generator) if owners is None else owners
-    checksums = Checksums(first, TensorSpec.of(first), 1000)
-    values = [first + size * (owners == rank) for rank in (0, 1)]
-    changes = [Change(one, checksums.changed_elements(one), checksums.changed_samples(one)) for one in values]
-    is_right = join(*changes) == first + size * (owners < 2)
-    assert is_right.all() or may_be_lost(*changes)
-    if way == "halves" or (shape in [(1000, 32), (300, 100)] and way == "alternate rows"):
-        assert is_right.float().mean() > 0.9
+    first, _ = on_simulated(Patching(), 6, local_copy=local_copy)
+    assert first.weights["base"].tolist() == [[5] * 100, [1] * 100] * 150
 
 
 @pytest.mark.simulated
@@ -196,7 +144,7 @@ def test_an_edit_counts_once_though_a_late_worker_unfreezes_the_parameter_before
                 self.base.data.add_(2)
 
     ahead = FORK.Event()
-    assert (on_simulated(Late(), 14)[0].weights["base"] == 3).all()
+    assert (on_simulated(Late(), 14, max_lead=math.inf)[0].weights["base"] == 3).all()
 
 
 @devices("cpu with overlap", "late")
@@ -221,18 +169,18 @@ def test_a_frozen_parameter_may_be_cast_inside_a_step(kind, ranks):
 
 @devices("late", "cuda")
 @pytest.mark.parametrize("way", ["most of it", "one element in place"])
-def test_one_workers_change_reaches_the_other_within_the_epoch(kind, way):
+def test_rank_0s_change_reaches_the_other_at_a_synchronous_step(kind, way):
     class Changing(Based):
         def before_batch(self):
-            if (self.rank, self.step) == (1, 1):
+            if (self.rank, self.step) == (0, 1):
                 with torch.no_grad():
                     (self.base.data if way == "most of it" else self.base[0, 1]).fill_(9)
             self.notes.append(self.base[0, 1].item())
 
     def run(settings, options):
-        return train(Changing(), "trainer", 24, settings=settings, max_lead=2, **options)
+        return train(Changing(), "trainer", 2, epochs=2, settings=settings, **options)
 
-    assert on_device(kind, run)[0].notes[-1] == 9
+    assert on_device(kind, run)[1].notes == [1, 1, 9, 9]
 
 
 @devices("late", "cuda")
@@ -245,7 +193,7 @@ def test_a_teacher_follows_at_ddps_pace(kind):
         return train(Teaching(), "trainer", 15, epochs=2, settings=settings, max_lead=2, **options)
 
     first, second = on_device(kind, run)
-    assert first.weights["base"].mean() == pytest.approx(2 - 0.98**30, abs=0.08)
+    assert first.weights["base"].mean() == pytest.approx(2 - 0.98**30, abs=1e-5)
     assert first.warnings == second.warnings == []
 
 
@@ -288,7 +236,7 @@ def test_a_checkpoint_inside_the_epoch_has_a_layer_that_only_another_worker_has_
                 self.trainer.strategy._run.team.roll_calls.wait_for_others()
                 self.trainer.save_checkpoint(tmp_path / "paused.ckpt")
 
-    simulated(lambda settings: fit(Saving(1, ranks=[1]), indices(16), **settings))
+    simulated(lambda settings: fit(Saving(1, ranks=[1]), indices(16), strategy=hogwild(max_lead=math.inf), **settings))
     assert torch.load(tmp_path / "paused.ckpt", map_location="cpu")["state_dict"]["table.weight"].sum() == 7
 
 
@@ -301,20 +249,17 @@ def test_a_layer_that_is_unfrozen_inside_an_epoch_keeps_the_updates_of_all_machi
 
 
 @pytest.mark.simulated
-def test_nan_in_a_frozen_parameter_is_an_error_only_if_a_worker_puts_it_there():
-    class Spoiling(Counting):
-        def before_step(self, batch, batch_idx):
-            if (self.current_epoch, self.global_rank) == (1, 1):
-                self.base.data.fill_(torch.nan)
-
-    module = Spoiling(4)
-    module.base = nn.Parameter(torch.tensor([torch.nan, 0]), requires_grad=False)
-    message = simulated(lambda settings: error_of_fit(module, indices(4), max_epochs=2, **settings))
-    assert "made the frozen parameter 'base' NaN" in message
+def test_nan_in_a_frozen_parameter_is_no_error_and_no_change():
+    module = Based((2,))
+    module.base.data[0] = torch.nan
+    outcomes = simulated(lambda settings: fit(module, indices(4), max_epochs=2, **settings))
+    for outcome in outcomes:
+        assert outcome.weights["base"].isnan().tolist() == [True, False]
+        assert outcome.notes == [[], []]
 
 
 @pytest.mark.simulated
-def test_looking_at_frozen_parameters_reads_nothing_from_the_device():
+def test_a_step_that_writes_a_frozen_parameter_reads_nothing_from_the_device():
     def work(rank):
         Streams("early", "early")
         model = nn.Sequential(nn.Linear(64, 128).requires_grad_(False), nn.Linear(128, 4)).to("sim:0")
@@ -338,7 +283,7 @@ def test_a_rescue_file_from_a_failed_device_resumes_with_the_same_frozen_weights
                 simulated_device.executor = Broken()
 
     breaks, module = True, Breaking(16)
-    module.base = nn.Parameter(torch.randn(100, 100), requires_grad=False)
+    module.base = nn.Parameter(torch.randn(2048, 2049), requires_grad=False)  # The file would hold a smaller one.
     saving = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(tmp_path)]}
     simulated(lambda settings: error_of_fit(module, indices(16), **saving, **settings))
     (path,), breaks, other = tmp_path.glob("rescue*.ckpt"), False, copy.deepcopy(module)
@@ -347,24 +292,3 @@ def test_a_rescue_file_from_a_failed_device_resumes_with_the_same_frozen_weights
     assert min(first.counts) >= 1
     other.base.data[3, 3] += 1
     assert "lacks the frozen parameter 'base'" in error_of_fit(other, indices(16), None, None, path)
-
-
-@pytest.mark.oldest
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(
-    st.sampled_from([(1,), (7, 9), (5001,), (70, 100), (3, 50, 40), (900, 7), (2, 40_000)]),
-    st.sampled_from([torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex64]),
-    st.booleans(),
-    st.data(),
-)
-def test_checksums_find_every_changed_element(shape, dtype, transposed, data):
-    tensor = torch.zeros(shape, dtype=dtype)
-    tensor = tensor.transpose(0, -1) if transposed else tensor
-    checksums, first = Checksums(tensor, TensorSpec.of(tensor), 1000), digest(tensor)
-    assert checksums.still_match(tensor) and not checksums.changed_elements(tensor).any()
-    places = data.draw(st.sets(st.tuples(*(st.integers(0, size - 1) for size in tensor.shape)), min_size=1, max_size=2))
-    for place in places:
-        tensor[place] = -0.0 if dtype.is_floating_point else 1  # Two flipped signs would cancel in a plain sum.
-    changed = checksums.changed_elements(tensor)
-    assert not checksums.still_match(tensor) and digest(tensor) != first
-    assert all(changed[place] for place in places) and changed.sum() <= len(places) ** 2

@@ -14,6 +14,7 @@ from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.like_ddp.support import strategy_for
 from tests.support import assert_level, fit
 
 RANDOM = np.random.default_rng(0)  # torch's arithmetic at import would start threads, which don't survive a fork.
@@ -229,8 +230,9 @@ def trained(pattern, **settings):
 @pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.extra)])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_pattern_trains_as_it_does_without_hogwild(pattern, workers):
-    strategy, devices = ("ddp_fork", workers) if pattern.reference == "ddp" else ("auto", 1)
+    """Four workers have only 24 steps, in which DDP too stays behind one device."""
+    strategy, devices = (strategy_for("ddp"), workers) if pattern.reference == "ddp" or workers > 2 else ("auto", 1)
     reference, ours = trained(pattern, strategy=strategy, devices=devices), trained(pattern, devices=workers)
     ours.check(reference)
-    assert reference.error() < 0.1
+    assert reference.error() < 0.05 * workers
     assert ours.error() < reference.error() + 0.03

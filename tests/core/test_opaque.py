@@ -109,16 +109,15 @@ def test_all_workers_start_from_rank_0s_codes_and_scales(kind):
 
 
 @KINDS
-@pytest.mark.parametrize("ranks", [[1], [0, 1]])
-def test_a_change_inside_a_step_is_kept_or_gets_a_warning(kind, ranks):
+@pytest.mark.parametrize(("scales", "warns"), [((2, 2), False), ((1, 3), True), ((2, 3), True)], ids=str)
+def test_rank_0s_change_inside_a_step_is_kept_and_one_that_is_undone_gets_a_warning(kind, scales, warns):
     class Changing(Quantised):
         def before_batch(self):
-            if self.rank in ranks:
-                self.first.scale.fill_(2 + self.rank)
+            self.first.scale.fill_(scales[self.rank])
 
     first, second = train(Changing(kind), "plain", 1)
-    assert first.notes == second.notes == [(-1, 2 + ranks[0])]
-    assert ["changed 'first' in different ways" in warning for warning in first.warnings] == [True] * (len(ranks) - 1)
+    assert first.notes == second.notes == [(-1, scales[0])]
+    assert ["changed 'first' in different ways" in warning for warning in first.warnings] == [True] * warns
 
 
 @pytest.mark.parametrize("when", ["from the start", "inside a step"])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.testing import assert_close
 
-from lightning_hogwild.core.copies.inventory import find_tensors
+from lightning_hogwild.core.copies.inventory import find_parameters
 from lightning_hogwild.core.optim.state import SharedOptimizerState
 from lightning_hogwild.core.workers.team import Team
 from tests import simulated_device
@@ -57,7 +57,7 @@ class Worker:
         return self.optimizer.state_dict()["state"].get(0, {})
 
     def start(self):
-        self.shared.start([self.optimizer], find_tensors(self.module), self.aliased)
+        self.shared.start([self.optimizer], find_parameters(self.module), self.aliased)
 
     def meet(self):
         self.shared.exchange()

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from array import array
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -106,20 +107,25 @@ def test_a_regression_is_learnt():
     run_ranks(work, ranks=3)
 
 
-def test_random_numbers_differ_while_training_and_agree_at_meeting_points():
+@pytest.mark.parametrize("seeds", [(0, 0), (0, 1)], ids=str)
+def test_random_streams_stay_as_they_were_seeded(seeds):
+    def draws(rank, meeting):
+        first = torch.rand(1 + rank).tolist(), random.random()
+        with meeting():
+            second = torch.rand(()).item(), random.random()
+        return first, second, torch.rand(()).item()
+
     def work(rank):
-        torch.manual_seed(0)
-        random.seed(0)
+        torch.manual_seed(seeds[rank])
+        random.seed(seeds[rank])
+        alone = draws(rank, nullcontext)
+        torch.manual_seed(seeds[rank])
+        random.seed(seeds[rank])
         with Session(Options(), CPU) as session:
             Counting().begin(session)
-            own = torch.rand(1 + rank)[0].item(), random.random()
-            with session.meeting():
-                common = torch.rand(()).item(), random.random()
-        return own, (*common, torch.rand(()).item())
+            assert draws(rank, session.meeting) == alone
 
-    (own, common), (others, others_common) = run_ranks(work)
-    assert not set(own) & set(others)
-    assert common == others_common
+    run_ranks(work)
 
 
 @pytest.mark.parametrize("where", ["step", "meeting"])

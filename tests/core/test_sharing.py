@@ -1,6 +1,7 @@
 """Every kind of parameter and buffer reaches the shared model, or the run says why not."""
 
 import gc
+import math
 import random
 import sys
 from pathlib import Path
@@ -12,7 +13,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
-from lightning_hogwild.core.copies.mixed import MixedCopy
 from tests.processes import FORK, run_forked
 from tests.support import Tallying, assert_level, error_of_fit, fit, hogwild, indices, trainer, turns
 
@@ -49,7 +49,7 @@ class Pushing(L.LightningModule):
 
 def summing(local_copy):
     """Local copies exchange once, at the end, and the second worker does so after the first."""
-    return hogwild(local_copy=local_copy, merge="sum", sync_every=1000)
+    return hogwild(local_copy=local_copy, merge="sum", sync_every=1000, max_lead=math.inf)
 
 
 class InOrder(L.Callback):
@@ -286,7 +286,7 @@ def test_odd_parameters_keep_their_type_and_layout_and_train(local_copy):
     push(module, local_copy)
 
 
-def test_batchnorm_statistics_are_mixed_and_never_summed():
+def test_batchnorm_statistics_are_averaged_and_never_summed():
     class Normalising(Tallying):
         def before_step(self, batch, batch_idx):
             self.norm(torch.tensor([[4.9], [5.1]]))
@@ -301,39 +301,19 @@ def test_batchnorm_statistics_are_mixed_and_never_summed():
     assert 1 <= weights["norm.num_batches_tracked"] <= 64
 
 
-def test_a_large_frozen_parameter_is_seldom_exchanged_and_still_loses_no_edit(monkeypatch):
-    class Frozen(Tallying):
-        def before_step(self, batch, batch_idx):
-            if (self.global_rank, batch_idx) == (1, 90):
-                self.backbone.data[3] = 1
-
-        def on_train_end(self):
-            self.notes = merges
-
-    def counting(*arguments, begin=MixedCopy.begin):
-        merges.append(None)
-        return begin(*arguments)
-
-    merges, module = [], Frozen(200)
-    module.backbone = nn.Parameter(torch.zeros(512, 512), requires_grad=False)
-    monkeypatch.setattr(MixedCopy, "begin", counting)
-    first, second = fit(module, indices(200), strategy=hogwild(local_copy=True, sync_every=1))
-    assert first.weights["backbone"].sum() == 512
-    assert 0 < len(second.notes) < 12
-
-
 def test_a_table_is_one_piece_of_memory_for_all_workers():
     written = FORK.Event()
 
     class Peeking(Tallying):
         def before_step(self, batch, batch_idx):
-            if self.global_rank == 0:
-                self.table.weight.data[60] = 7
-                written.set()
-            elif written.wait(30):
-                self.notes.append(self.counts[60].item())  # With no exchange in between.
+            if self.global_rank and written.wait(30):
+                self.notes.append(self.counts[0].item())  # With no exchange in between.
 
-    assert [outcome.notes for outcome in fit(Peeking(), indices(4), devices=4)] == [[], [7], [7], [7]]
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            written.set()
+
+    outcomes = fit(Peeking(), indices(4), strategy=hogwild(max_lead=math.inf), devices=4)
+    assert [outcome.notes for outcome in outcomes] == [[], [1], [1], [1]]
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -346,7 +326,7 @@ class Noisy(torch.utils.data.Dataset):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(("custom_sampler", "loader_workers"), [(False, 0), (True, 0), (False, 1)])
-def test_seeded_workers_draw_different_noise_but_agree_on_splits_and_shards(custom_sampler, loader_workers):
+def test_seeded_workers_draw_ddps_noise_and_agree_on_splits_and_shards(custom_sampler, loader_workers):
     class Drawing(Tallying):
         def setup(self, stage):
             self.part, _ = random_split(Noisy(), [32, 8])
@@ -356,19 +336,16 @@ def test_seeded_workers_draw_different_noise_but_agree_on_splits_and_shards(cust
             return DataLoader(self.part, sampler=sampler, num_workers=loader_workers)
 
         def training_step(self, batch, batch_idx):
-            torch.rand(1 + self.global_rank)  # Using the streams unequally must not upset the next epoch's shards.
-            self.notes += [torch.rand(()).item(), np.random.rand(), random.random()]
-            if batch_idx:
-                self.notes.append(batch[1].item())
+            self.notes += [torch.rand(()).item(), np.random.rand(), random.random(), *map(torch.Tensor.item, batch)]
             return super().training_step(batch[0], batch_idx)
 
-    def run():
+    def run(strategy):
         L.seed_everything(3)
-        return fit(Drawing(40), max_epochs=2)
+        return fit(Drawing(40), strategy=strategy, max_epochs=2)
 
-    ((first, second),) = run_forked(run)
-    assert not set(first.notes) & set(second.notes)
-    assert sorted(first.counts) == [0] * 8 + [2] * 32
+    outcomes, under_ddp = run_forked(lambda: run(hogwild()), lambda: run("ddp_fork"))
+    assert [outcome.notes for outcome in outcomes] == [outcome.notes for outcome in under_ddp]
+    assert sorted(outcomes[0].counts) == [0] * 8 + [2] * 32
 
 
 @MODES

@@ -102,7 +102,7 @@ def test_without_broadcast_buffers_they_outlast_meeting_points(loop):
 
 @BOTH
 def test_batchnorms_statistics_fit_weights_that_move_fast(under):
-    """As in a molecular network with a peak rate of 0.01: the layer before the norm drifts, and its inputs are alike."""
+    """As in a molecular network with a peak rate of 0.01: the layer before the norm drifts, on similar inputs."""
 
     class Drifting(L.LightningModule):
         def __init__(self):

@@ -15,7 +15,9 @@ from lightning_hogwild.core.copies.subclasses import plain_parts
 from lightning_hogwild.core.memory.arena import TensorSpec
 
 _ROW = 1024  # Words.
-_CHUNKS, _SMALLEST_CHUNK = 16, 16  # A word takes 8 bytes of work memory, so a tensor is read in chunks of rows.
+# A word takes 8 bytes of work memory, so a tensor is read in chunks. Their work memory is this share of the bytes to
+# be read, within these limits in words.
+_WORK_SHARE, _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 / 64, 1 << 14, 1 << 22
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -28,27 +30,32 @@ class Summary(NamedTuple):
 
 def summarise(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
     parts = {name: plain_parts(tensor) for name, tensor in tensors.items()}
-    digests = {name: list(map(digest, own)) for name, own in parts.items()}  # All are queued before one is read.
+    chunk = _chunk_for(sum(part.nbytes for own in parts.values() for part in own))
+    # All are queued before one is read.
+    digests = {name: [digest(part, chunk) for part in own] for name, own in parts.items()}
     layouts = {name: [(tuple(part.shape), part.dtype) for part in own] for name, own in parts.items()}
     return {name: Summary(layouts[name], list(map(int, digests[name]))) for name in parts}
 
 
-def digest(tensor: Tensor) -> Tensor:
-    """One number for all of a tensor's bits, on its device."""
+def digest(tensor: Tensor, chunk: int | None = None) -> Tensor:
+    """One number for all of a tensor's bits, on its device. It doesn't depend on ``chunk``."""
     if tensor.is_quantized:
         raise ValueError(f"Hogwild can't share a tensor of type {tensor.dtype}. Keep its `int_repr()` and its scales.")
-    spec = TensorSpec.of(tensor)
+    spec, chunk = TensorSpec.of(tensor), chunk or _chunk_for(tensor.nbytes)
     flat = tensor.data.permute(spec.memory_order).contiguous().as_strided((spec.numel,), (1,))
-    sums = _sum_rows(flat.view(_WORDS[min(tensor.itemsize, 4)]), _width(spec) * max(tensor.itemsize // 4, 1))
+    sums = _sum_rows(flat.view(_WORDS[min(tensor.itemsize, 4)]), _width(spec) * max(tensor.itemsize // 4, 1), chunk)
     while len(sums) > 1:
-        sums = _sum_rows(sums, min(len(sums), _ROW))
+        sums = _sum_rows(sums, min(len(sums), _ROW), chunk)
     return sums.sum()
 
 
-def _sum_rows(words: Tensor, width: int) -> Tensor:
+def _chunk_for(size: int) -> int:
+    return min(max(int(size * _WORK_SHARE) // 8, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+
+
+def _sum_rows(words: Tensor, width: int, chunk: int) -> Tensor:
     whole, rest = divmod(len(words), width)
-    rows = max(whole // _CHUNKS, _SMALLEST_CHUNK * _ROW // width)
-    parts = list(words[: whole * width].view(whole, width).split(max(rows, 1)))
+    parts = list(words[: whole * width].view(whole, width).split(max(chunk // width, 1)))
     parts += [torch.nn.functional.pad(words[-rest:], (0, width - rest)).unsqueeze(0)] if rest else []
     return (torch.cat([(part * _weights(width, part.device)).sum(1) for part in parts]) >> 32).int()
 

@@ -1,6 +1,6 @@
 """Parameters that no optimizer trains, quantised ones among them. Each worker has its own, as under DDP."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -43,7 +43,7 @@ class Frozen:
             if any(own != wanted for own in summaries.values()):
                 if is_opaque(tensor) and any(own.layout != wanted.layout for own in summaries.values()):
                     continue  # A library may repack a weight, or move its scales, on its first use.
-                undone |= {name} if wanted == last else set()
+                undone |= {name} if _undoes_an_edit(tensor, summaries.values(), wanted, last) else set()
                 self._send(name, tensor, wanted, source)
                 wanted = self.describe({name: tensor})[name]
             self.have_changed |= {name} if last not in (None, wanted) else set()
@@ -72,6 +72,12 @@ class Frozen:
             tensor.data = tensor.data.new_empty(shape, dtype=dtype)
         for part in plain_parts(tensor):
             self._team.broadcast(part, source)
+
+
+def _undoes_an_edit(tensor: Tensor, summaries: Iterable[Summary], wanted: Summary, last: Summary | None) -> bool:
+    """A cast is no edit. If the source has changed the tensor too, it may be a moving average, unless quantised."""
+    is_changed = any(own != wanted and own != last and own.layout == wanted.layout for own in summaries)
+    return is_changed and (wanted == last or is_opaque(tensor))
 
 
 def level_with_rank_zero(module: nn.Module, team: Team) -> None:

@@ -35,7 +35,7 @@ class OwnState:
         """Whether the user's code has changed a parameter in a step of this run, as far as is known without a read."""
         if self._synchroniser.has_seen_edits or not may_read:
             return self._synchroniser.has_seen_edits
-        return bool(self._model.trained.edited() or self._changed_frozen())
+        return bool(self._model.trained.edited() or self._changed_frozen(may_read=True))
 
     def missing_updates(self, *, while_training: bool) -> dict[str, Tensor]:
         """Those that count as trained, and that this worker's edited parameters lack."""
@@ -70,18 +70,18 @@ class OwnState:
         return {id(tensor): digests[0] for tensor, digests in known if len(digests) == 1 and not is_opaque(tensor)}
 
     def snapshot(self, others: Sequence[Tensor]) -> Snapshot:
-        """Of the module and these tensors."""
+        """Of the module and these tensors. The workers have just synchronised."""
         model = self._model
         trained = model.trained.refs.keys() if self.has_large_aliases else model.trained_names()
-        return Snapshot(model, trained, [*self._frozen_to_keep(), *others])
+        return Snapshot(model, trained, [*self._frozen_to_keep(may_read=False), *others])
 
     def own_changes(self) -> Snapshot:
-        return OwnChanges(self._model, self._frozen_to_keep())
+        return OwnChanges(self._model, self._frozen_to_keep(may_read=True))
 
     def can_restore(self, snapshot: Snapshot, *, may_read: bool) -> bool:
         """Not if part of a large frozen base has since changed, or been unfrozen, for the first time."""
-        changed = self._changed_frozen() if may_read else []
-        return snapshot.holds(changed + [ref.tensor for ref in self._model.trained.refs.values()])
+        trained = [ref.tensor for ref in self._model.trained.refs.values()]
+        return snapshot.holds(self._changed_frozen(may_read=may_read) + trained)
 
     def restore(self, snapshot: Snapshot, *, for_good: bool = False) -> None:
         """``for_good``: no training follows, though another worker may still be writing the aliases."""
@@ -90,15 +90,16 @@ class OwnState:
         with self._foreign.following(self._model):
             snapshot.restore()
 
-    def _changed_frozen(self) -> list[Tensor]:
-        """Those that have changed at some time in this run. It takes a pass over all that lie on a device."""
+    def _changed_frozen(self, *, may_read: bool) -> list[Tensor]:
+        """In this run. Without a read, which takes a pass over all on a device, as of the last synchronisation."""
         frozen, tensors = self._synchroniser.frozen, self._synchroniser.frozen_tensors()
-        found = frozen.describe(tensors)
-        return [t for name, t in tensors.items() if name in frozen.have_changed or found[name] != frozen.last.get(name)]
+        found = frozen.describe(tensors) if may_read else {}
+        changed = frozen.have_changed | {name for name, summary in found.items() if summary != frozen.last.get(name)}
+        return [tensor for name, tensor in tensors.items() if name in changed]
 
-    def _frozen_to_keep(self) -> list[Tensor]:
+    def _frozen_to_keep(self, *, may_read: bool) -> list[Tensor]:
         """All of them, or those that have changed if the rest is a large base."""
         tensors = list(self._synchroniser.frozen_tensors().values())
         trained = sum(ref.tensor.nbytes for ref in self._model.trained.refs.values())
         is_small = sum(tensor.numel() * tensor.itemsize for tensor in tensors) <= max(trained, LARGE)
-        return tensors if is_small else self._changed_frozen()
+        return tensors if is_small else self._changed_frozen(may_read=may_read)
