@@ -2,6 +2,7 @@
 
   slow      an epoch against the ideal, for DDP, equal shards and balance=True, without and with loader workers
   equal     what balance=True costs workers of equal speed
+  varying   what the limit on the lead and synchronous steps cost, if each sleep is 0.5 to 1.5 of the mean
   accuracy  Fashion-MNIST accuracy with the slow worker, against one device
   labels    the same with two workers, even labels on one and odd labels on the other, which is eight times slower
 
@@ -11,6 +12,7 @@ workers' speeds. It is given for the sleeps alone, and with the rest of a step a
 
 import argparse
 import math
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -49,6 +51,17 @@ class _Sleep(L.Callback):
         time.sleep(self._seconds[trainer.global_rank])
 
 
+class _VaryingSleep(L.Callback):
+    """Every contender gets the same sleeps."""
+
+    def __init__(self, seconds: float, seed: int) -> None:
+        self._seconds, self._seed = seconds, seed
+
+    def on_after_backward(self, trainer: L.Trainer, task: L.LightningModule) -> None:
+        draw = random.Random(f"{self._seed} {trainer.global_rank} {trainer.global_step}")
+        time.sleep(self._seconds * draw.uniform(0.5, 1.5))
+
+
 def _sleeps(args: argparse.Namespace, slowdown: int) -> list[float]:
     return [args.step_ms / 1000] * (WORKERS - 1) + [slowdown * args.step_ms / 1000]
 
@@ -61,13 +74,18 @@ def _tiny_network() -> nn.Module:
     return Classifier(nn.Linear(16, 10))
 
 
+def _tiny_workload(batches: int) -> Workload:
+    batch_size = 8
+    samples = (WORKERS * WARM_UP_BATCHES + batches) * batch_size
+    data = TensorDataset(torch.randn(samples, 16), torch.randint(10, (samples,)))
+    return Workload(_tiny_network, data, None, batch_size, "sgd", 0.01)
+
+
 def _time_epochs(
     report: Report, args: argparse.Namespace, suite: str, contenders: dict[str, Contender], slowdown: int
 ) -> None:
-    batch_size, sleeps = 8, _sleeps(args, slowdown)
-    samples = (WORKERS * WARM_UP_BATCHES + args.batches) * batch_size
-    data = TensorDataset(torch.randn(samples, 16), torch.randint(10, (samples,)))
-    workload = Workload(_tiny_network, data, None, batch_size, "sgd", 0.01)
+    workload, sleeps = _tiny_workload(args.batches), _sleeps(args, slowdown)
+    samples, batch_size = len(workload.train), workload.batch_size
     one_device = Contender("single", threads=threads_for(WORKERS))
     for repeat in range(args.repeats):
         alone = measure(workload.cut(samples // WORKERS), one_device, repeat, [WARM_UP_BATCHES], [_Sleep(sleeps)])
@@ -112,6 +130,26 @@ def _equal(report: Report, args: argparse.Namespace) -> None:
     _time_epochs(report, args, "equal", {name: CONTENDERS[name] for name in args.contenders}, slowdown=1)
 
 
+def _varying(report: Report, args: argparse.Namespace) -> None:
+    workload = _tiny_workload(WORKERS * args.batches)
+    contenders = {
+        "no waiting": hogwild(WORKERS, max_lead=math.inf),
+        "default": hogwild(WORKERS),
+        "DDP": CONTENDERS["ddp"],
+    }
+    for repeat in range(args.repeats):
+        sleep, speeds = _VaryingSleep(args.step_ms / 1000, repeat), {}
+        for name in rotated(contenders, repeat):
+            speeds[name] = measure(workload, contenders[name], repeat, [WORKERS * WARM_UP_BATCHES], [sleep]).speed
+        for name, speed in speeds.items():
+            report.add({"suite": "varying", "contender": name, "repeat": repeat}, share=speed / speeds["no waiting"])
+    table(
+        f"{args.batches} steps that sleep for 0.5 to 1.5 times {args.step_ms} ms",
+        [f"median (range) of {args.repeats}", "speed / that with max_lead=math.inf"],
+        ([name, spread(report.values("share", suite="varying", contender=name))] for name in ("default", "DDP")),
+    )
+
+
 def _accuracy(report: Report, args: argparse.Namespace) -> None:
     settings, rows = workloads.small_mlp_workloads(args.fashion_mnist), []
     for name in args.settings:
@@ -153,7 +191,7 @@ def _labels(report: Report, args: argparse.Namespace) -> None:
     )
 
 
-SUITES = {"slow": _slow, "equal": _equal, "accuracy": _accuracy, "labels": _labels}
+SUITES = {"slow": _slow, "equal": _equal, "varying": _varying, "accuracy": _accuracy, "labels": _labels}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -162,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_subset("--contenders", CONTENDERS)
     parser.add_subset("--settings", workloads.SMALL_MLP_SETTINGS)
     parser.add_count("--step-ms", 20, "a fast worker's sleep in each batch")
-    parser.add_count("--batches", 400, "in a timed epoch, over all workers")
+    parser.add_count("--batches", 400, "in a timed epoch: over all workers, or with varying for each")
     parser.add_count("--repeats", 3, "of each timed epoch")
     parser.add_count("--seeds", 3, "for accuracy")
     parser.add_count("--samples", None, "shortens the epoch of Fashion-MNIST")
