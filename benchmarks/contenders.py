@@ -45,9 +45,12 @@ def hogwild(workers: int, **options: Any) -> Contender:
 
 
 class _Task(L.LightningModule):
-    def __init__(self, network: nn.Module, workload: Workload, rate_factor: float) -> None:
+    def __init__(self, network: nn.Module, workload: Workload, rate_factor: float, seed: int) -> None:
         super().__init__()
-        self.network, self._workload, self._rate_factor = network, workload, rate_factor
+        self.network, self._workload, self._rate_factor, self._seed = network, workload, rate_factor, seed
+
+    def on_train_start(self) -> None:
+        _seed_worker(self._seed, self.global_rank)  # Any earlier, and Lightning would reset it.
 
     def training_step(self, batch: Sequence[Tensor]) -> Tensor:
         return self.network(*batch)
@@ -98,8 +101,7 @@ def fit(
 ) -> None:
     """Trains with a Trainer. To validate is to compute the loss on the training set after each epoch."""
     L.seed_everything(seed, verbose=False)
-    task = _Task(workload.build(), workload, contender.rate_factor)
-    _seed_worker(seed, rank)
+    task = _Task(workload.build(), workload, contender.rate_factor, seed)
     trainer = L.Trainer(
         strategy=_strategy(contender, workload),
         accelerator=_accelerator(contender.accelerator),

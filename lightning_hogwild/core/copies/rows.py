@@ -1,6 +1,7 @@
 """A local copy of a sparse table, of which an exchange moves only the rows that changed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -42,10 +43,12 @@ class DirtyRows:
     def writes(self, rows: Tensor) -> Tensor:
         return torch.from_numpy(self._counts[self._reader][rows.numpy()])
 
-    def take(self, own: Tensor) -> Tensor:
-        """The marked rows and these. Call it before reading them, so that a write in between marks them again."""
+    def mark_for_reader(self, rows: Tensor) -> None:
+        self._counts[self._reader][rows.numpy()] = 1
+
+    def take(self) -> Tensor:
+        """The marked rows. Call it before reading them, so that a write in between marks them again."""
         counts = self._counts[self._reader]
-        counts[own.numpy()] = 1
         (rows,) = (counts > 0).nonzero()
         counts[rows] = 0
         return torch.from_numpy(rows)
@@ -93,8 +96,8 @@ class RowCopy:
             before, after = self._seen[rows], table[rows]
         else:
             rows, before, after = self._rows.cpu(), self._before.cpu(), self._table.index_select(0, self._rows).cpu()
-        change = torch.where(after == before, 0, after.to(rule.working_dtype(after.dtype)) - before)
-        if not change.sum().isfinite() and not change.isfinite().all():
+        change = after.to(rule.working_dtype(after.dtype)) - before
+        if not math.isfinite(change.sum()) and not change.masked_fill_(after == before, 0).isfinite().all():
             raise NotFiniteError(self.refs[0].name)
         self._changes.append((rows, change))
 
@@ -102,20 +105,33 @@ class RowCopy:
         rows, change = self._sum_of_changes()
         steps = rule.Steps(steps.own + self._unsent.own, steps.others + self._unsent.others)
         self._unsent = rule.Steps(0, 0)
-        seen, self._longest = self._seen.index_select(0, rows), max(self._longest, float(change.norm()))
-        shares = self._weight or self._shares(rows, change, seen, steps)
+        self._longest, seen = max(self._longest, float(change.norm())), self._seen.index_select(0, rows)
+        share = change * self._weight if self._weight else self._share(rows, change, seen, steps)
         should_retry = self._health.keep_waiting_for_lock if hands_in else lambda waited: False
         with self._locks.attempt(self._locks.range_of(self._shared), should_retry) as locked:
             if not locked:
                 self._changes, self._unsent = [(rows, change)], steps
                 merged(False)
                 return
-            self._shared.index_copy_(0, rows, self._shared.index_select(0, rows).add_(change * shares))
+            _write_rows(self._shared, rows, self._shared.index_select(0, rows).add_(share))
         self._dirty.mark_for_others(rows)
-        self._seen.index_copy_(0, rows, seen.add_(change))
+        _write_rows(self._seen, rows, seen.add_(change))
         merged(True)
+        if self._weight or seen.dtype != self._shared.dtype:  # Even a row that nobody else wrote differs then.
+            self._dirty.mark_for_reader(rows)
         if not hands_in:
-            self._pull(self._dirty.take(rows))
+            self.catch_up()
+
+    def catch_up(self, but_for: Collection[str] = ()) -> None:
+        """Brings in the rows that others have written, and keeps this worker's edits. Its steps are handed in."""
+        if self.refs[0].name in but_for:
+            return
+        table, rows = self._table, self._dirty.take()
+        on_device = rows.to(table.device)
+        edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
+        target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
+        _write_rows(self._seen, rows, target)
+        _write_rows(table, on_device, edits.add_(target).to(table.device))
 
     def finish(self, *, corrects: bool = True) -> None:
         """Nothing runs in the background."""
@@ -137,16 +153,20 @@ class RowCopy:
         rows, places = named.unique(return_inverse=True)
         return rows, parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, places, parts)
 
-    def _shares(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
-        """A row's workers are those that wrote it, which are seldom all."""
-        workers = self._dirty.writes(rows).unsqueeze(1) + 1.0
-        factors = rule.factors(rule.lengths(change), rule.longest_steps(seen), steps.own, workers)
-        return rule.shares(self._shared.index_select(0, rows).to(seen.dtype) != seen, factors.held_back)
+    def _share(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
+        """What the shared model takes of the change. A row's workers are those that wrote it, which are seldom all."""
+        writes = self._dirty.writes(rows)
+        contested = writes.nonzero().squeeze(1)
+        own, before, rows, writes = (one.index_select(0, contested) for one in (change, seen, rows, writes))
+        factors = rule.factors(rule.lengths(own), rule.longest_steps(before), steps.own, writes.unsqueeze(1) + 1.0)
+        marks = torch.ne(self._shared.index_select(0, rows).to(seen.dtype), before, out=torch.empty_like(own))
+        _write_rows(share := change.clone(), contested, own.mul_(rule.shares(marks, factors.held_back)))
+        return share
 
-    def _pull(self, rows: Tensor) -> None:
-        table = self._table
-        on_device = rows.to(table.device)
-        edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
-        target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
-        self._seen.index_copy_(0, rows, target)
-        table.index_copy_(0, on_device, edits.add_(target).to(table.device))
+
+def _write_rows(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
+    """NumPy moves whole rows, which is quicker than torch's way on the CPU."""
+    if matrix.is_cpu and matrix.is_contiguous() and len(rows):
+        matrix.view(torch.uint8).numpy()[rows.numpy()] = values.view(torch.uint8).numpy()
+    else:
+        matrix.index_copy_(0, rows, values)

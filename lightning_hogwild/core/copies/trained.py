@@ -1,5 +1,6 @@
 """The parameters that have a local copy: which they are, and what can be done with each outside an exchange."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -18,6 +19,7 @@ from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.workers.team import Team
 
 _ROUNDING = 4  # Times the float's precision at the largest element. Less than that is left by an exchange's sums.
+_PIECE = 1 << 17  # Elements that the CPU compares at a time, so that they stay in its cache.
 
 
 class TrainedParameters:
@@ -114,9 +116,9 @@ class TrainedParameters:
         ref = self.refs[name]
         return next(part.longest_step(ref) for part in self.group_of[id(ref.tensor)].parts if ref in part.refs)
 
-    def seen(self, groups: Iterable[Group] | None = None) -> dict[str, Tensor]:
+    def seen(self) -> dict[str, Tensor]:
         """The shared values that each parameter includes. No exchange may be under way."""
-        parts = (part for group in (self._exchanger.groups if groups is None else groups) for part in group.parts)
+        parts = (part for group in self._exchanger.groups for part in group.parts)
         return {ref.name: seen for part in parts for ref, seen in zip(part.refs, part.seen, strict=True)}
 
     def edits(self, name: str, seen: Tensor) -> Tensor:
@@ -126,21 +128,12 @@ class TrainedParameters:
 
     def edited(self) -> set[str]:
         """The parameters that have such edits since the last synchronous step. It waits for the device."""
-        names = set()
-        for name, seen in self.seen().items():
-            if not torch.equal(self.refs[name].tensor.data.to(seen.device), seen):
-                rounding = _ROUNDING * torch.finfo(working_dtype(seen.dtype.to_real())).eps
-                if not float(self.edits(name, seen).abs().max()) <= rounding * float(seen.abs().max()):
-                    names.add(name)
-        return names
+        return {name for name, seen in self.seen().items() if _differs(self.refs[name].tensor.data, seen)}
 
     def catch_up(self, groups: Sequence[Group], *, but_for: Collection[str] = ()) -> None:
         """Brings in all updates that the shared model has, and keeps this worker's edits. Its steps are handed in."""
-        for name, seen in self.seen(groups).items():
-            if name not in but_for:
-                values = self.refs[name].tensor.data
-                own = values.to(seen.device).sub_(seen)
-                values.copy_(own.add_(seen.copy_(self._arena.shared(name)).nan_to_num_(0, 0, 0)))
+        for part in (part for group in groups for part in group.parts):
+            part.catch_up(but_for)
         self._exchanger.count_from_here(groups)
 
     def release(self) -> None:
@@ -169,6 +162,24 @@ class TrainedParameters:
         self.refs |= {ref.name: ref for ref in refs}
         self.group_of |= {id(tensor): group for ref in refs for tensor in (ref.tensor, *ref.views)}
         self._exchanger.add(group)
+
+
+def _differs(values: Tensor, seen: Tensor) -> bool:
+    """By more than rounding. ``seen`` has 0 for an infinity."""
+    rounding = _ROUNDING * torch.finfo(working_dtype(seen.dtype.to_real())).eps
+    pieces = min(-(-seen.numel() // _PIECE), len(seen)) if seen.is_cpu and seen.dim() else 1
+    apart = largest = 0.0
+    for now, before in zip(*(torch.atleast_1d(one).chunk(pieces) for one in (values, seen)), strict=True):
+        if not math.isfinite(distance := _largest(edits := now.to(before.device) - before)):
+            distance = _largest(edits.masked_fill_(now.isinf().to(before.device), 0))
+        if math.isnan(distance):
+            return True
+        apart, largest = max(apart, distance), max(largest, _largest(before))
+    return apart > rounding * largest
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().amax())
 
 
 def is_schedule_free(optimizer: object) -> bool:

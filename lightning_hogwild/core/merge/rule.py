@@ -70,7 +70,8 @@ def factors(length: Tensor, longest: Tensor, steps: float, workers: Tensor | flo
 
 def shares(contested: Tensor, held_back: Tensor, out: Tensor | None = None) -> Tensor:
     """The share of each element's change that the shared model takes. ``contested`` is 1 where others changed it."""
-    return torch.addcmul(held_back.new_ones(()), contested, held_back, value=-1, out=out)
+    ones = held_back.new_ones(contested.shape[1])  # With a scalar beside the column, the CPU is nine times slower.
+    return torch.addcmul(ones, contested, held_back, value=-1, out=out)
 
 
 def lengths(blocks: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class Health:
         return self._control.flagged(Field.WAITING)
 
     def _wait_while(self, awaited: Awaited, give_up: Callable[[], object], where: str) -> bool:
-        start, patience, pause = time.monotonic(), PATIENCE, 5e-5
+        start, patience = time.monotonic(), PATIENCE
         beats = Stillness(self._control, Field.BEAT)
         while True:
             self.check()
@@ -111,8 +111,7 @@ class Health:
                 late = ", ".join(f"rank {rank}" for rank in missing)
                 log.warning(f"Hogwild worker rank {self._control.rank} has waited {waited:.0f} s {where} for {late}.")
                 patience *= 2
-            time.sleep(pause)
-            pause = min(pause * 1.3, 2e-3 if waited < 1 else 1e-2)
+            time.sleep(min(waited / 16, 2e-3 if waited < 1 else 1e-2) + 2e-5)
 
     def stop(self) -> None:
         """After a fault, tells the others that this worker has flushed, and trains no more."""
