@@ -46,6 +46,7 @@ class ActorCritic(L.LightningModule):
         self.actor, self.critic = _network(2), _network(1)
 
     def on_train_start(self) -> None:
+        torch.manual_seed(torch.initial_seed() + self.global_rank)  # Each worker draws its own moves.
         self.games = gym.make_vec(GAME, GAMES_PER_WORKER)
         self.observation = torch.from_numpy(self.games.reset(seed=1 + self.global_rank)[0])
         self.over = torch.zeros(GAMES_PER_WORKER, dtype=torch.bool)

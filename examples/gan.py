@@ -48,6 +48,9 @@ class GAN(L.LightningModule):
         self.automatic_optimization = False
         self.generator, self.discriminator = _network(NOISE, SIDE * SIDE), _network(SIDE * SIDE, 1)
 
+    def on_train_start(self) -> None:
+        torch.manual_seed(torch.initial_seed() + self.global_rank)  # Each worker draws its own noise.
+
     def forward(self, labels: Tensor) -> Tensor:
         """Draws one image for each label."""
         noise = torch.randn(len(labels), NOISE, device=self.device)

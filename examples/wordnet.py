@@ -147,6 +147,9 @@ class LinkPrediction(L.LightningModule):
         super().__init__()
         self.embeddings = Embeddings(concepts)
 
+    def on_train_start(self) -> None:
+        torch.manual_seed(torch.initial_seed() + self.global_rank)  # Each worker draws its own negatives.
+
     def training_step(self, batch: Sequence[Tensor]) -> Tensor:
         return self.embeddings(*batch)
 

@@ -111,6 +111,8 @@ class SharedModel:
 
     def check_aliases(self) -> None:
         """Call it when the user's code has run."""
+        if not self.aliases.refs:
+            return
         # Another worker may have made the same edit first, and given it to the shared model.
         for ref in dict.fromkeys((*self.aliases.check(), *filter(self.trained.is_copied, self.aliases.refs))):
             self.add([ref])

@@ -6,8 +6,8 @@ changes outside an update is an **edit**, and stays with the worker.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,7 +24,7 @@ from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.workers.control import Field
 from lightning_hogwild.core.workers.health import WorkerError
 from lightning_hogwild.core.workers.journal import Marks
-from lightning_hogwild.core.workers.team import Team
+from lightning_hogwild.core.workers.team import Team, WorkerStats
 
 _BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients.
 _BATCHES_ON_TRIAL = 2  # With a step. See `TableAliases`.
@@ -49,7 +49,7 @@ class Stepper:
         options: Options,
     ) -> None:
         self._model, self._exchanger, self._team, self._options = model, model.exchanger, team, options
-        self._foreign, self._state = foreign, state
+        self._foreign, self._state, self._own_work = foreign, state, _OwnWork(team.stats, model.device)
         self.hooks = UpdateHooks(model.module, team, foreign, self._begin_update, self._pause_update, self._end_update)
         self.position = 0  # The batches before the current one.
         self.release_held: Callable[[], bool] = lambda: False
@@ -89,7 +89,7 @@ class Stepper:
             self._take_all_changes()
         else:
             self._model.check_aliases()
-        with self._timed(), self._foreign.following(self._model):
+        with self._own_work, self._foreign.following(self._model):
             exchanger.hand_in(groups)
         self._state.exchange()
 
@@ -138,24 +138,27 @@ class Stepper:
         if self._updating is not None:
             return
         model = self._model
-        with self._timed():
+        with self._own_work:
             model.check_aliases()
-            if any(group.is_in_flight for group in self._groups_of(optimizer)):
+            groups = self._groups_of(optimizer)
+            if any(group.is_in_flight for group in groups):
                 with self._foreign.following(model):
-                    self._exchanger.finish(self._groups_of(optimizer))
-            self._updating = self._groups_of(optimizer)
+                    self._exchanger.finish(groups)
+                groups = self._groups_of(optimizer)  # An alias may just have become a local copy.
+            self._updating = groups
             model.aliases.before_update(model.row_wise)
             for part in (part for group in self._updating for part in group.parts):
                 part.before_update()
 
     def _pause_update(self, optimizer: Optimizer) -> None:
         """The user's code is about to run."""
-        if self._updating is not None:
+        if self._updating:
             overwritten = self._foreign.overwritten
-            with self._timed(), self._exchanger.exchanging():
+            with self._own_work, self._exchanger.exchanging():
                 for part in (part for group in self._updating for part in group.parts):
                     # Such an optimizer erases the user's edits, and that is no step.
                     part.after_update(with_edits=bool(overwritten) and id(part.refs[0].tensor) in overwritten)
+        if self._updating is not None:
             self._updating = None
             self._model.aliases.after_update(on_trial=self._is_on_trial)
 
@@ -183,7 +186,7 @@ class Stepper:
 
     def _take_all_changes(self) -> None:
         self._model.check_aliases()
-        with self._timed(), self._exchanger.exchanging():
+        with self._own_work, self._exchanger.exchanging():
             for part in (part for group in self._exchanger.groups for part in group.parts):
                 part.after_update(with_edits=True)
 
@@ -197,15 +200,15 @@ class Stepper:
         may_wait = self._options.lead < math.inf and not self._options.balance
         waits = may_wait and (model.aliases.is_on_trial or self._loop.is_synchronous())
         if waits or must_catch_up:
-            with self._timed():
+            with self._own_work:
                 self._exchanger.hand_in(groups)
                 self._state.exchange()
             if waits:
                 self._wait_for_the_others_updates()
-            with self._timed(), self._foreign.following(model):
+            with self._own_work, self._foreign.following(model):
                 model.trained.catch_up(groups)
         elif due or not groups:
-            with self._timed():
+            with self._own_work:
                 with self._foreign.following(model):
                     self._exchanger.start(due)
                 self._state.exchange()
@@ -228,11 +231,23 @@ class Stepper:
             )
         team.stats.waiting += time.perf_counter() - start
 
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        """Under manual optimisation, a step runs inside the module's autocast."""
-        start, device = time.perf_counter(), self._model.device.type
-        is_casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if is_casting else nullcontext():
-            yield
-        self._team.stats.exchanging += time.perf_counter() - start
+
+class _OwnWork:
+    """Times the package's part of a step. Under manual optimisation that runs inside the module's autocast.
+
+    It is a class because a generator costs a percent of the shortest steps.
+    """
+
+    def __init__(self, stats: WorkerStats, device: torch.device) -> None:
+        self._stats, self._device = stats, device.type
+        self._can_cast = torch.amp.is_autocast_available(device.type)
+
+    def __enter__(self) -> None:
+        self._start, self._was_casting = time.perf_counter(), self._can_cast and torch.is_autocast_enabled(self._device)
+        if self._was_casting:
+            torch.set_autocast_enabled(self._device, False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_casting:
+            torch.set_autocast_enabled(self._device, True)
+        self._stats.exchanging += time.perf_counter() - self._start

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_hogwild.core import Options, Session
+from lightning_hogwild.core import Options, Session, Team
 from tests.processes import FORK, free_port, run_forked, run_ranks
 from tests.scripts import ROOT
 
@@ -153,7 +153,7 @@ sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "lightning_u
 sys.modules["lightning_hogwild"] = package = types.ModuleType("lightning_hogwild")  # Its `__init__` adds the strategy.
 package.__path__ = ["lightning_hogwild"]
 import torch, torch.distributed as dist
-from lightning_hogwild.core import Options, Session
+from lightning_hogwild.core import Options, Session, Team
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Linear(1, 1)
 with Session(Options(local_copy=True), torch.device("cpu")) as session:
@@ -192,3 +192,14 @@ def test_workers_gather_objects_of_any_sizes():
 
     sizes = [0, *range(2025, 2055), 100_000]
     assert run_ranks(run) == [[[b"", b"x" * size] for size in sizes]] * 2
+
+
+def test_roll_calls_carry_reports_of_any_length():
+    lengths = [(1, 2), (3, 200_000), (200_000, 200_001), (0, 4)]
+
+    def work(rank):
+        team = Team()
+        with Session(Options(), CPU, team):
+            return [team.roll_calls.gather(str(rank) * pair[rank]) for pair in lengths]
+
+    assert run_ranks(work) == [[{0: "0" * first, 1: "1" * second} for first, second in lengths]] * 2

@@ -3,7 +3,7 @@
 A transfer merges their change into the shared model, fragment by fragment, which on a GPU runs in the background.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
 import torch
@@ -34,7 +34,7 @@ class DenseCopies:
         overlap: bool | None,
         pinned: bool,
     ) -> None:
-        layout, self._arena, self._team = Layout(refs, arena), arena, team
+        layout, self._team = Layout(refs, arena), team
         try:
             self._transfer: Transfer = HostTransfer(arena.locks)
             if layout.device.type != "cpu":
@@ -120,13 +120,6 @@ class DenseCopies:
             self._job = None
             for copy in self._exchanged:
                 copy.correct(wanted=corrects)
-
-    def catch_up(self, but_for: Collection[str] = ()) -> None:
-        """Brings in all updates that the shared model has, and keeps this worker's edits. Its steps are handed in."""
-        for ref, seen in zip(self.refs, self.seen, strict=True):
-            if ref.name not in but_for:
-                values = ref.tensor.data.sub_(seen)
-                values.add_(seen.copy_(self._arena.shared(ref.name)).nan_to_num_(0, 0, 0))
 
     def release(self) -> None:
         self._abandon()

@@ -1,7 +1,7 @@
 """A local copy of a sparse table, of which an exchange moves only the rows that changed."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -120,18 +120,7 @@ class RowCopy:
         if self._weight or seen.dtype != self._shared.dtype:  # Even a row that nobody else wrote differs then.
             self._dirty.mark_for_reader(rows)
         if not hands_in:
-            self.catch_up()
-
-    def catch_up(self, but_for: Collection[str] = ()) -> None:
-        """Brings in the rows that others have written, and keeps this worker's edits. Its steps are handed in."""
-        if self.refs[0].name in but_for:
-            return
-        table, rows = self._table, self._dirty.take()
-        on_device = rows.to(table.device)
-        edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
-        target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
-        _write_rows(self._seen, rows, target)
-        _write_rows(table, on_device, edits.add_(target).to(table.device))
+            self._pull()
 
     def finish(self, *, corrects: bool = True) -> None:
         """Nothing runs in the background."""
@@ -152,6 +141,15 @@ class RowCopy:
         named, parts = map(torch.cat, zip(*changes, strict=True))
         rows, places = named.unique(return_inverse=True)
         return rows, parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, places, parts)
+
+    def _pull(self) -> None:
+        """Brings in the rows that others have written, and keeps this worker's edits."""
+        table, rows = self._table, self._dirty.take()
+        on_device = rows.to(table.device)
+        edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
+        target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
+        _write_rows(self._seen, rows, target)
+        _write_rows(table, on_device, edits.add_(target).to(table.device))
 
     def _share(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
         """What the shared model takes of the change. A row's workers are those that wrote it, which are seldom all."""

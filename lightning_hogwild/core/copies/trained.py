@@ -116,9 +116,9 @@ class TrainedParameters:
         ref = self.refs[name]
         return next(part.longest_step(ref) for part in self.group_of[id(ref.tensor)].parts if ref in part.refs)
 
-    def seen(self) -> dict[str, Tensor]:
+    def seen(self, groups: Iterable[Group] | None = None) -> dict[str, Tensor]:
         """The shared values that each parameter includes. No exchange may be under way."""
-        parts = (part for group in self._exchanger.groups for part in group.parts)
+        parts = (part for group in (self._exchanger.groups if groups is None else groups) for part in group.parts)
         return {ref.name: seen for part in parts for ref, seen in zip(part.refs, part.seen, strict=True)}
 
     def edits(self, name: str, seen: Tensor) -> Tensor:
@@ -132,8 +132,11 @@ class TrainedParameters:
 
     def catch_up(self, groups: Sequence[Group], *, but_for: Collection[str] = ()) -> None:
         """Brings in all updates that the shared model has, and keeps this worker's edits. Its steps are handed in."""
-        for part in (part for group in groups for part in group.parts):
-            part.catch_up(but_for)
+        for name, seen in self.seen(groups).items():
+            if name not in but_for:
+                values = self.refs[name].tensor.data
+                own = values.to(seen.device).sub_(seen)
+                values.copy_(own.add_(seen.copy_(self._arena.shared(name)).nan_to_num_(0, 0, 0)))
         self._exchanger.count_from_here(groups)
 
     def release(self) -> None:

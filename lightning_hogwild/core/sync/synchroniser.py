@@ -66,7 +66,7 @@ class Synchroniser:
         model.require_no_new_parameters()
         self._link.finish()
         own = set(trained.refs), trained.edited(), self.frozen.describe(tensors), self._describe_buffers()
-        reports = team.gather_by_rank(_Report(batches, model.exchanger.steps_in_view, *own))
+        reports = team.roll_calls.gather(_Report(batches, model.exchanger.steps_in_view, *own))
         names = set().union(*(report.trained for report in reports.values()))
         edited = set().union(*(report.edited for report in reports.values()))
         differ = edited or any(report.frozen != reports[team.rank].frozen for report in reports.values())

@@ -26,7 +26,7 @@ class Field(IntEnum):
     LEFT = 4  # Whether it is done with the shared model.
     FAILED_AT = 5
     STOPPED = 6  # Whether it has flushed after a fault, and trains no more.
-    GATHER = 7  # The number of the last of a roster's gathers that it has come to.
+    GATHER = 7  # The number of the last gather through shared memory that it has left its item for.
     BEAT = 8  # Rises while it works or waits, and stands still if it hangs.
     PULSE = 9  # Rises while its supervisor's thread can run.
     DYING = 10  # Whether it has failed, and asks the others to go on without it.
@@ -37,6 +37,7 @@ class Field(IntEnum):
     WAITING = 15  # Whether it waits for another worker.
     MARKS = 16  # These two begin runs of words, which the journal fills.
     EXPECTED = 24
+    NOTE = 31  # The length of its note.
 
 
 class Fault(NamedTuple):
@@ -47,6 +48,7 @@ class Fault(NamedTuple):
 _ROW = 32  # Words in a row: whole cache lines, so that workers don't contend for one.
 _CALLED, _HAS_FAULT, _TAKEN, _POSTED = range(4)  # The words of the last row, which is everyone's.
 _CAUSE_BYTES = 16384
+_NOTE_BYTES = 65536
 _TICKETS_KEPT = 4096
 _LONGEST_TICK = 1.0  # Seconds. A longer gap between two looks means that the whole job was suspended.
 
@@ -61,8 +63,9 @@ class ControlBlock:
         self._common = workers * _ROW
         self._tickets = (workers + 1) * _ROW
         self._causes = (self._tickets + workers * _TICKETS_KEPT) * 8
+        self._notes = self._causes + workers * _CAUSE_BYTES
         # Closing any descriptor of a file drops the process's locks on it, so the block has a file to itself.
-        self._file = share_memory(self._causes + workers * _CAUSE_BYTES, members.index(rank), gather)
+        self._file = share_memory(self._notes + workers * _NOTE_BYTES, members.index(rank), gather)
         self._bytes = mmap.mmap(self._file.descriptor, self._file.size)
         self._words = memoryview(self._bytes).cast("q")
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, rank)
@@ -140,6 +143,17 @@ class ControlBlock:
         with self._locked():
             size = os.fstat(self._file.descriptor).st_size - self._file.size
             return pickle.loads(os.pread(self._file.descriptor, size, self._file.size)) if size else (0, None)
+
+    def leave_note(self, number: int, note: bytes) -> None:
+        """Replaces this worker's last one. One that is too long is left empty."""
+        note = note if len(note) <= _NOTE_BYTES else b""
+        self.set(Field.NOTE, len(note))
+        os.pwrite(self._file.descriptor, note, self._notes + self.rank * _NOTE_BYTES)
+        self.set(Field.GATHER, number)
+
+    def notes(self) -> list[bytes]:
+        lengths = enumerate(self.column(Field.NOTE))
+        return [os.pread(self._file.descriptor, length, self._notes + rank * _NOTE_BYTES) for rank, length in lengths]
 
     @property
     def has_fault(self) -> bool:

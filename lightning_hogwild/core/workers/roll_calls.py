@@ -1,9 +1,11 @@
 """How the workers wait for each other."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lightning_hogwild.core.workers.control import ControlBlock, Field
+from lightning_hogwild.core.workers.gathering import dumps
 from lightning_hogwild.core.workers.health import Health
 from lightning_hogwild.core.workers.user_collectives import UserCollectives
 
@@ -19,10 +21,17 @@ class RollCalls:
     """
 
     def __init__(
-        self, control: ControlBlock, health: Health, collectives: UserCollectives, gather: Callable[[Any], Any]
+        self,
+        control: ControlBlock,
+        health: Health,
+        collectives: UserCollectives,
+        gather: Callable[[Any], dict[int, Any]],
+        *,
+        by_notes: bool,
     ) -> None:
+        """``by_notes`` sends short reports through the control block. On busy cores gloo takes milliseconds."""
         self._control, self._health, self._collectives, self._gather = control, health, collectives, gather
-        self._number = 1
+        self._number, self._by_notes = 1, by_notes
         self._collectives_before: dict[int, int] = gather(collectives.count_common())
         self.deaths_answered = 0  # While more workers have been dropped, all count as called.
 
@@ -66,7 +75,7 @@ class RollCalls:
         """Waits for all workers and returns their reports by rank. There are none if this one gave up and withdrew."""
         if not self.wait_for_all(give_up):
             return {}
-        entries = self._gather((report(), self._collectives.count_common()))
+        entries = self._send((report(), self._collectives.count_common()))
         self._collectives_before = {rank: count for rank, (_, count) in entries.items()}
         return {rank: item for rank, (item, _) in entries.items()}
 
@@ -75,3 +84,14 @@ class RollCalls:
 
     def barrier(self) -> None:
         self.gather(None)
+
+    def _send(self, item: T) -> dict[int, T]:
+        """Right after a roll call, so all have read the notes of the last one."""
+        control, number = self._control, self._number
+        if self._by_notes:
+            control.leave_note(number, dumps(item))
+            self._health.wait_while(lambda: control.below(Field.GATHER, number))
+            if all(notes := control.notes()):
+                self._collectives.forget()
+                return dict(enumerate(map(pickle.loads, notes)))
+        return self._gather(item)

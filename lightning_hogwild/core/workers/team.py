@@ -53,7 +53,8 @@ class Team(Transport):
         self.stats, self.journal, self.collectives = WorkerStats(), Journal(control), UserCollectives(control)
         self.health = Health(control, node, roster, min_workers, timeout)
         self.deaths = Deaths(control, self.health, self.journal, timeout)
-        self.roll_calls = RollCalls(control, self.health, self.collectives, self.gather_by_rank)
+        by_notes = node.count == 1 and roster is None
+        self.roll_calls = RollCalls(control, self.health, self.collectives, self.gather_by_rank, by_notes=by_notes)
 
     @property
     @override
