@@ -18,11 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lightning_hogwild.core.copies.subclasses import is_opaque
 from lightning_hogwild.core.options import Options
 from lightning_hogwild.core.session import Session
+from lightning_hogwild.core.stepping import LoopHooks
 from lightning_hogwild.core.workers.lead import LeadLimit
 from lightning_hogwild.core.workers.team import Team
 
 _MOST_UNTOLD = 100  # Optimizer steps without a call of `step`.
 _STUCK_FOR = 3.0  # Seconds. Workers hear of each other's collectives a little late.
+_PATIENCE_IN_UPDATE = 3.0  # Seconds. A table on trial waits there, and the loop may hold a lock that the others need.
 _END = "the end of its training"
 _TELL = (
     "so it can't keep the workers in step. Call `run.step()` after each `optimizer.step()`. Under Fabric, update the "
@@ -131,7 +133,7 @@ class Loop:
         self._team.journal.set_position(0)
         self._wait_for_all(f"the end of {name}")
         with torch.inference_mode(False):  # An optimizer can't update tensors that were made in that mode.
-            session.start(self.optimizers)
+            session.start(self.optimizers, loop=LoopHooks(patience=_PATIENCE_IN_UPDATE))
 
     def _synchronise(self) -> None:
         """It is left out if a worker can't come, because it has ended or waits for this one in a collective.

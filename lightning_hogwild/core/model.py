@@ -133,7 +133,8 @@ class SharedModel:
                 if not (ref.is_frozen or id(ref.tensor) in self.by_id):
                     raise RuntimeError(
                         f"The parameter '{name}' was added or replaced inside a training step, so no other worker saw "
-                        "its updates. Add it in `setup`, `configure_model` or `on_train_epoch_start`."
+                        "its updates. Add it in `setup`, `configure_model` or `on_train_epoch_start`. If it isn't "
+                        "trained, as in a copy that serves as a teacher, call `requires_grad_(False)` on it."
                     )
 
     def describe(self, distrusted: Collection[int]) -> str:

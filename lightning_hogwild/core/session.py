@@ -186,7 +186,10 @@ class Session:
         self._stepper.mark(marks)
 
     def step(self, *, optimized: bool = True, in_turn: bool = True) -> None:
-        """Call it after each batch. Weights that are updated without an optimizer's ``step`` are exchanged here."""
+        """Call it after each batch. Weights that are updated without an optimizer's ``step`` are exchanged here.
+
+        ``optimized`` is False for a batch that was only meant to accumulate gradients.
+        """
         self._stepper.after_batch(optimized=optimized)
         self.batches, self._all_batches = self.batches + in_turn, self._all_batches + 1
 

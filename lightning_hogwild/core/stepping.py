@@ -26,8 +26,8 @@ from lightning_hogwild.core.workers.health import WorkerError
 from lightning_hogwild.core.workers.journal import Marks
 from lightning_hogwild.core.workers.team import Team, WorkerStats
 
-_BATCHES_BEFORE_IDLE = 32  # Without a step. Fewer may be accumulating gradients.
-_BATCHES_ON_TRIAL = 2  # With a step. See `TableAliases`.
+_BATCHES_BEFORE_IDLE = 32  # A worker with fewer batches since its last update may be accumulating gradients.
+_BATCHES_ON_TRIAL = 2  # Only batches with an update count. See `TableAliases`.
 _MOST_UPDATES = 512  # In one batch.
 
 
@@ -37,6 +37,7 @@ class LoopHooks(NamedTuple):
     is_synchronous: Callable[[], bool] = lambda: False  # Whether the workers will synchronise after the current step.
     on_update: Callable[[], None] = lambda: None  # Runs between an update and its exchange.
     may_update_by_hand: bool = True
+    patience: float = math.inf  # Seconds for which an update may wait for the others'.
 
 
 class Stepper:
@@ -52,7 +53,7 @@ class Stepper:
         self._foreign, self._state, self._own_work = foreign, state, _OwnWork(team.stats, model.device)
         self.hooks = UpdateHooks(model.module, team, foreign, self._begin_update, self._pause_update, self._end_update)
         self.position = 0  # The batches before the current one.
-        self.release_held: Callable[[], bool] = lambda: False
+        self.release_held: Callable[[], bool] = lambda: False  # Also says whether any worker may have held some.
         self._loop = LoopHooks()
         self._members: WeakKeyDictionary[Optimizer, tuple[object, list[Group], list[Tensor]]] = WeakKeyDictionary()
         self._updating: list[Group] | None = None  # While their second array holds the weights before an update.
@@ -85,7 +86,7 @@ class Stepper:
         exchanger, groups = self._exchanger, self._exchanger.groups
         if self._updating is not None:  # The optimizer has raised.
             exchanger.is_interrupted, groups = True, [group for group in groups if group not in self._updating]
-        elif self._batches_without_step and self._updates_by_hand(is_due=True):
+        elif self._batches_without_step and self._is_trained_by_hand(is_idle=True):
             self._take_all_changes()
         else:
             self._model.check_aliases()
@@ -112,11 +113,11 @@ class Stepper:
     def _is_on_trial(self) -> bool:
         return self._batches_with_step < _BATCHES_ON_TRIAL
 
-    def _updates_by_hand(self, *, is_due: bool) -> bool:
+    def _is_trained_by_hand(self, *, is_idle: bool) -> bool:
         """As by ``p -= rate * p.grad``. That can't be told from an edit, so a batch's whole change is its step."""
         if self._batches_with_step or self._updates_in_batch:
             return False
-        return not self._shows_updates or (self._loop.may_update_by_hand and is_due)
+        return not self._shows_updates or (self._loop.may_update_by_hand and is_idle)
 
     def _groups_of(self, optimizer: Optimizer) -> list[Group]:
         """It gives a local copy to each frozen parameter that has got a gradient."""
@@ -151,7 +152,7 @@ class Stepper:
                 part.before_update()
 
     def _pause_update(self, optimizer: Optimizer) -> None:
-        """The user's code is about to run."""
+        """Measures what the optimizer has changed, before a closure or any other code of the user's runs."""
         if self._updating:
             overwritten = self._foreign.overwritten
             with self._own_work, self._exchanger.exchanging():
@@ -169,22 +170,27 @@ class Stepper:
         self._pause_update(optimizer)
         self._loop.on_update()
         self._updates_in_batch, self._batches_without_step = self._updates_in_batch + 1, 0
+        self._exchanger.averages = False
         self._exchange(groups)
 
     def _after_batch_without_step(self) -> None:
         self._batches_without_step += 1
         is_idle = self._batches_without_step >= _BATCHES_BEFORE_IDLE
-        if self._updates_by_hand(is_due=is_idle):
+        if self._is_trained_by_hand(is_idle=is_idle):
             self._take_all_changes()
             self._foreign.after_step(None)
             self._exchange(self._exchanger.groups)
             with self._foreign.following(self._model):
                 self._exchanger.finish(self._exchanger.groups)
+                if self._exchanger.averages:  # Nothing may be left for the optimizer's first exchange.
+                    self._exchanger.hand_in(self._exchanger.groups)
         elif is_idle:  # It only uses the weights, as an actor does.
             self.flush()
             self.pull()
 
     def _take_all_changes(self) -> None:
+        """Beside an optimizer that may yet step, they may be edits. Those count once if they are averaged."""
+        self._exchanger.averages = self._shows_updates
         self._model.check_aliases()
         with self._own_work, self._exchanger.exchanging():
             for part in (part for group in self._exchanger.groups for part in group.parts):
@@ -224,11 +230,12 @@ class Stepper:
             training = (rank for rank in team.roll_calls.absent() if rank in team.node.members)
             return [rank for rank in training if clocks[rank] < clock and positions[rank] <= position]
 
-        calls = team.roll_calls
+        def give_up() -> object:
+            calls = team.roll_calls
+            return calls.called or calls.stuck_in_collective() or time.perf_counter() - start > self._loop.patience
+
         with suppress(WorkerError):  # It comes again when the batch has ended, which leaves the module whole.
-            team.health.wait_while(
-                awaited, lambda: calls.called or calls.stuck_in_collective(), "in a synchronous step"
-            )
+            team.health.wait_while(awaited, give_up, "in a synchronous step")
         team.stats.waiting += time.perf_counter() - start
 
 

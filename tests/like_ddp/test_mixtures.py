@@ -26,7 +26,9 @@ class Mixture(Counter):
         self.has, self.step, self.hook, self.slow_rank = set(features), step, hook, slow_rank
         self.automatic_optimization = not is_manual
         self.weight = nn.Parameter(torch.zeros(samples))  # It tells how often each sample was trained.
-        self.clamped, self.masked, self.rebound, self.second = (nn.Parameter(torch.zeros(2)) for _ in range(4))
+        self.bounded, self.masked, self.rebound, self.second = (nn.Parameter(torch.zeros(2)) for _ in range(4))
+        # An element for each rank. Where all push, a worker goes ahead, and so `bounded` may end below its bound.
+        self.clamped = nn.Parameter(torch.zeros(3))
         self.halved, self.decayed, self.noisy = (nn.Parameter(torch.ones(2)) for _ in range(3))
         self.frozen, self.teacher = (nn.Parameter(torch.zeros(2), requires_grad=False) for _ in range(2))
         self.table = nn.Embedding(samples, 1, sparse="table" in self.has, _weight=torch.zeros(samples, 1))
@@ -49,9 +51,8 @@ class Mixture(Counter):
         if "cache" in self.has:
             self.cache = torch.zeros(3)
         still = 0 * (self.halved + self.decayed + self.noisy)
-        loss = self.push(
-            self.weight[batch], 1.0 * self.table(batch), self.clamped, self.masked, self.rebound, self.second, still
-        )
+        own = self.weight[batch], 1.0 * self.table(batch), self.clamped[self.global_rank]
+        loss = self.push(*own, self.bounded, self.masked, self.rebound, self.second, still)
         if self.automatic_optimization:
             return loss
         self.manual_backward(loss)
@@ -84,6 +85,7 @@ class Mixture(Counter):
             self.edit()
         if "clamp" in self.has:
             self.clamped.clamp_(max=3 * STEP)
+            self.bounded.clamp_(max=3 * STEP)
         if "mask" in self.has:
             self.masked[0] = 0
         self.batches += 1
@@ -105,7 +107,8 @@ class Mixture(Counter):
         self.frozen += "frozen" in self.has
 
     def validation_step(self, batch):
-        values = self.weight.sum(), self.table.weight[:-1].sum(), self.clamped[0], self.masked[0]
+        values = self.weight.sum(), self.table.weight[:-1].sum(), self.clamped.sum(), self.masked[0]
+        assert "clamp" not in self.has or self.bounded.max() <= 3 * STEP
         self.notes.append([*(round(value.item() / STEP, 1) for value in values), self.counter.item()])
 
     def configure_optimizers(self):
@@ -162,5 +165,7 @@ def test_a_random_module_ends_as_under_ddp(seed):
     assert warnings_of(outcomes) == warnings_of(outcomes, "inside a training step makes")
     ours, theirs = outcomes[0], expected[0]
     assert (ours.global_step, ours.rates) == (theirs.global_step, theirs.rates)
+    if "clamp" in features:
+        assert ours.weights.pop("bounded").max() <= theirs.weights.pop("bounded").max()
     torch.testing.assert_close(ours.weights, theirs.weights, rtol=1e-4, atol=STEP / 100)
     assert [note for note in ours.notes if not isinstance(note, str)] == theirs.notes

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from tests.like_ddp.support import BOTH, Counter
+from lightning_hogwild import Hogwild
+from tests.like_ddp.support import BOTH, Counter, run, updates
+from tests.processes import FORK, run_ranks
 from tests.support import error_of_fit, fit, hogwild, indices
 
 
@@ -57,3 +59,41 @@ def test_a_first_edit_late_in_the_run_is_an_error_whose_remedy_works(edit):
     error = error_of_fit(Table(2000, edit, from_step=20), indices(50))
     assert "'table.weight'" in error and "`local_copy=True`" in error
     assert table_after("hogwild", Table(2000, edit, from_step=20), 100, local_copy=True)[-1, 0] == 0.5**5
+
+
+@BOTH
+def test_the_others_updates_are_no_edit_when_a_second_optimizer_steps(under):
+    class TwoOptimizers(Counter):
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(20, 256, sparse=True)
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.push(self.weight, 1.0 * self.table(torch.arange(64) % 20)))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return torch.optim.SparseAdam(self.table.parameters()), super().configure_optimizers()
+
+    assert updates(run(under, TwoOptimizers(), 200)[0]) == 400
+
+
+def test_a_plain_loop_may_hold_a_lock_around_the_update():
+    def work(rank):
+        table = nn.Embedding(2, 1, sparse=True, _weight=torch.zeros(2, 1))
+        optimizer = torch.optim.SGD(table.parameters(), lr=1)
+        with Hogwild(table, optimizer) as loop:
+            for _ in range(4):
+                optimizer.zero_grad()
+                table(torch.tensor([rank])).neg().backward()
+                with lock:
+                    optimizer.step()
+                loop.step()
+        return table.weight.flatten().tolist()
+
+    lock = FORK.Lock()
+    assert run_ranks(work) == [[4, 4]] * 2

@@ -69,7 +69,8 @@ class TableAliases(Aliases):
     def __init__(self, refs: list[TensorRef], arena: Arena, team: Team) -> None:
         super().__init__(refs, arena, team)
         self._marks: dict[str, tuple[int, bytes]] = {}  # Each table's version counter and samples after an update.
-        self._rows_before = self._own_rows = 0
+        self._rows_done = 0  # The rows that all workers had updated before those samples.
+        self._own_rows = team.control.column(Field.ROWS_BEGUN)[team.rank]
         self._samples = {}
         for ref in (ref for ref in refs if not ref.has_max_norm):
             column = arena.shared(ref.name).reshape(len(ref.tensor), -1)[:: -(-len(ref.tensor) // _SAMPLES), :1]
@@ -98,20 +99,20 @@ class TableAliases(Aliases):
     def before_update(self, sparse_updates: Collection[int]) -> None:
         if self.is_on_trial:
             self._arena.make_shared()
-        self.is_on_trial, self._marks, self._own_rows, control = False, {}, 0, self._team.control
+        self.is_on_trial, self._marks = False, {}
         for table in self._tensors:
             if (gradient := table.grad) is not None:
                 is_sparse = gradient.is_sparse and id(table) in sparse_updates
                 self._own_rows += gradient._indices().shape[1] if is_sparse else len(table)
-        rows = control.column(Field.ROWS)
-        control.set(Field.ROWS, rows[control.rank] + self._own_rows)
-        self._rows_before = sum(rows)
+        self._team.control.set(Field.ROWS_BEGUN, self._own_rows)
 
     def after_update(self, *, on_trial: bool) -> None:
         # `max_norm` writes in the forward pass, which does no harm twice.
         self.is_on_trial = on_trial and bool(self.refs) and not any(ref.has_max_norm for ref in self.refs)
         if self.is_on_trial:
             self._arena.make_private()
+        self._team.control.set(Field.ROWS_DONE, self._own_rows)
+        self._rows_done = sum(self._team.control.column(Field.ROWS_DONE))
         self._marks = {r.name: (r.tensor._version, self._sample(r)) for r in self.refs if not r.has_max_norm}
 
     def _sample(self, ref: TensorRef) -> bytes:
@@ -125,6 +126,6 @@ class TableAliases(Aliases):
             return True
         if now == before or team.node.count > 1:  # Other machines' updates aren't counted.
             return False
-        updated = sum(team.control.column(Field.ROWS)) - self._rows_before + team.size * self._own_rows
+        updated = sum(team.control.column(Field.ROWS_BEGUN)) - self._rows_done
         changed = sum(now[at : at + size] != before[at : at + size] for at in range(0, len(now), size))
         return updated < _MOST_ROWS_UPDATED * len(ref.tensor) and 2 * changed * size > len(now)

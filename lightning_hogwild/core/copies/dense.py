@@ -88,7 +88,7 @@ class DenseCopies:
 
         If it only ``hands_in``, it waits for any lock, and the parameters stay as they are.
         """
-        steps = Steps(steps.own + self._unsent.own, steps.others + self._unsent.others)
+        steps = steps.after(self._unsent)
         transfer, streams, health = self._transfer, self._transfer.streams, self._team.health
         correction = Correction.NEVER if hands_in else Correction.LATE if self.overlaps else Correction.NOW
         copies = [copy for copy in self._copies if copy.has_change]

@@ -45,6 +45,7 @@ class Exchanger:
         self.groups: list[Group] = []
         self.steps = 0  # The optimizer steps that this worker has taken.
         self.is_interrupted = False  # Whether an error has left an exchange half done.
+        self.averages = False  # Whether "auto" gives way to "mean" for now.
         self._others_steps_counted = 0
         self._has_warned = team.rank > 0
 
@@ -125,7 +126,8 @@ class Exchanger:
         except NotFiniteError as error:
             raise FloatingPointError(
                 f"Rank {self._team.rank}'s update made the parameter '{error}' NaN or infinite. "
-                f"Those values were kept out of the shared model. {NAN_REMEDY}"
+                f"Those values were kept out of the shared model. {NAN_REMEDY} If your own code has put an infinity "
+                "there, as for a mask, do that before training or between epochs."
             ) from None
         self.is_interrupted = was_interrupted
 
@@ -156,7 +158,8 @@ class Exchanger:
         group.steps_sent, group.has_exchanged = group.steps, True
         group.own_steps_seen, group.others_steps_seen = self.steps, seen
         # Leave out the other machines' share of those steps. The link weighs their changes.
-        return Steps(own, others * (team.node.size - 1) / max(team.size - 1, 1))
+        others *= (team.node.size - 1) / max(team.size - 1, 1)
+        return Steps(own, others, 1 / team.node.size if self.averages else None)
 
     def _count_staleness(self, steps: int, *, late: bool) -> None:
         """With overlap, the steps miss the others' steps of the last period too."""

@@ -46,11 +46,11 @@ class _Flat(NamedTuple):
 
 
 class LocalCopy:
-    """Keeps two arrays beside the parameters ``x``. For a step that changes them by ``d``::
+    """Keeps two arrays beside the parameters ``x``. For a step from ``before`` to ``before + d``::
 
         shared += share * d
         target = shared + ahead * d
-        x += target - seen - d
+        x = before + target - seen
         seen = target
 
     So ``x - seen`` is what the user's code has changed outside the optimizer, and stays with the worker. The second
@@ -66,7 +66,7 @@ class LocalCopy:
         self, refs: Sequence[TensorRef], arena: Arena, fragments: Sequence[Fragment], weight: float | None
     ) -> None:
         """``weight`` is a fixed share, or None for the rule ``auto``."""
-        self.refs, self.fragments, self._weight = refs, fragments, weight
+        self.refs, self.fragments, self._fixed_weight = refs, fragments, weight
         self._seen, self._spare = _zeros(refs, arena), _zeros(refs, arena)
         self.has_change = False  # Whether the second array holds steps that no exchange has taken.
         self._busy: list[tuple[slice, Tensor]] = []  # Such steps of fragments that were locked, on the host.
@@ -113,12 +113,12 @@ class LocalCopy:
         """Works out the rule's factors for each block. Returns a number for :meth:`check`."""
         seen, negated = self._seen.blocks, self._spare.blocks
         self._correction, self._exchanges, self._ahead = correction, self._exchanges + 1, None
-        length = rule.lengths(negated)
+        self._weight, length = self._fixed_weight or steps.weight, rule.lengths(negated)
         if self._is_survey:
             torch.maximum(self._lengths, length, out=self._lengths)
-        if self._weight is None:
-            if self._is_survey:
+            if self._fixed_weight is None:
                 self._longest = rule.longest_steps(seen)
+        if self._weight is None:
             self._factors = rule.factors(length, self._longest, steps.own, steps.effective_workers)
             if correction is Correction.LATE:
                 self._stretch = self._factors.ahead(late=True).mul_(self._is_contested).add_(1)

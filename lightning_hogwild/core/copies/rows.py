@@ -76,7 +76,8 @@ class RowCopy:
     def reset(self) -> None:
         self._changes: list[tuple[Tensor, Tensor]] = []  # Rows and their change, on the host.
         self._seen.copy_(self._table).nan_to_num_(0, 0, 0)
-        self._longest, self._unsent = 0.0, rule.Steps(0, 0)  # The steps whose change met a busy lock.
+        self._longest = 0.0
+        self._unsent = rule.Steps(0, 0)  # The steps whose change met a busy lock.
 
     def longest_step(self, ref: TensorRef) -> float:
         return self._longest
@@ -103,21 +104,20 @@ class RowCopy:
 
     def start(self, steps: rule.Steps, merged: Callable[[bool], None], *, hands_in: bool = False) -> None:
         rows, change = self._sum_of_changes()
-        steps = rule.Steps(steps.own + self._unsent.own, steps.others + self._unsent.others)
-        self._unsent = rule.Steps(0, 0)
+        steps, weight, self._unsent = steps.after(self._unsent), self._weight or steps.weight, rule.Steps(0, 0)
         self._longest, seen = max(self._longest, float(change.norm())), self._seen.index_select(0, rows)
-        share = change * self._weight if self._weight else self._share(rows, change, seen, steps)
+        weighed = change * weight if weight else self._weigh(rows, change, seen, steps)
         should_retry = self._health.keep_waiting_for_lock if hands_in else lambda waited: False
         with self._locks.attempt(self._locks.range_of(self._shared), should_retry) as locked:
             if not locked:
                 self._changes, self._unsent = [(rows, change)], steps
                 merged(False)
                 return
-            _write_rows(self._shared, rows, self._shared.index_select(0, rows).add_(share))
+            _write_rows(self._shared, rows, self._shared.index_select(0, rows).add_(weighed))
         self._dirty.mark_for_others(rows)
         _write_rows(self._seen, rows, seen.add_(change))
         merged(True)
-        if self._weight or seen.dtype != self._shared.dtype:  # Even a row that nobody else wrote differs then.
+        if weight or seen.dtype != self._shared.dtype:  # Even a row that nobody else wrote differs then.
             self._dirty.mark_for_reader(rows)
         if not hands_in:
             self._pull()
@@ -151,20 +151,20 @@ class RowCopy:
         _write_rows(self._seen, rows, target)
         _write_rows(table, on_device, edits.add_(target).to(table.device))
 
-    def _share(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
+    def _weigh(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
         """What the shared model takes of the change. A row's workers are those that wrote it, which are seldom all."""
         writes = self._dirty.writes(rows)
         contested = writes.nonzero().squeeze(1)
         own, before, rows, writes = (one.index_select(0, contested) for one in (change, seen, rows, writes))
         factors = rule.factors(rule.lengths(own), rule.longest_steps(before), steps.own, writes.unsqueeze(1) + 1.0)
         marks = torch.ne(self._shared.index_select(0, rows).to(seen.dtype), before, out=torch.empty_like(own))
-        _write_rows(share := change.clone(), contested, own.mul_(rule.shares(marks, factors.held_back)))
-        return share
+        _write_rows(weighed := change.clone(), contested, own.mul_(rule.shares(marks, factors.held_back)))
+        return weighed
 
 
 def _write_rows(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
     """NumPy moves whole rows, which is quicker than torch's way on the CPU."""
-    if matrix.is_cpu and matrix.is_contiguous() and len(rows):
+    if matrix.is_cpu and matrix.stride(1) == values.stride(1) == 1 and len(rows):
         matrix.view(torch.uint8).numpy()[rows.numpy()] = values.view(torch.uint8).numpy()
     else:
         matrix.index_copy_(0, rows, values)

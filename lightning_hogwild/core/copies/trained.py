@@ -18,7 +18,7 @@ from lightning_hogwild.core.merge.rule import fixed_weight, working_dtype
 from lightning_hogwild.core.options import Options, has_streams
 from lightning_hogwild.core.workers.team import Team
 
-_ROUNDING = 4  # Times the float's precision at the largest element. Less than that is left by an exchange's sums.
+_ROUNDING = 4  # Times the float's precision. An exchange's sums leave less than that.
 _PIECE = 1 << 17  # Elements that the CPU compares at a time, so that they stay in its cache.
 
 
@@ -128,7 +128,8 @@ class TrainedParameters:
 
     def edited(self) -> set[str]:
         """The parameters that have such edits since the last synchronous step. It waits for the device."""
-        return {name for name, seen in self.seen().items() if _differs(self.refs[name].tensor.data, seen)}
+        refs, shared = self.refs, self._arena.shared
+        return {name for name, seen in self.seen().items() if _differs(refs[name].tensor.data, seen, shared(name))}
 
     def catch_up(self, groups: Sequence[Group], *, but_for: Collection[str] = ()) -> None:
         """Brings in all updates that the shared model has, and keeps this worker's edits. Its steps are handed in."""
@@ -167,22 +168,21 @@ class TrainedParameters:
         self._exchanger.add(group)
 
 
-def _differs(values: Tensor, seen: Tensor) -> bool:
-    """By more than rounding. ``seen`` has 0 for an infinity."""
+def _differs(values: Tensor, seen: Tensor, shared: Tensor) -> bool:
+    """By more than rounding. ``seen`` has 0 where the shared model has an infinity."""
     rounding = _ROUNDING * torch.finfo(working_dtype(seen.dtype.to_real())).eps
-    pieces = min(-(-seen.numel() // _PIECE), len(seen)) if seen.is_cpu and seen.dim() else 1
+    pieces = -(-seen.numel() // _PIECE) if seen.is_cpu else 1
     apart = largest = 0.0
-    for now, before in zip(*(torch.atleast_1d(one).chunk(pieces) for one in (values, seen)), strict=True):
-        if not math.isfinite(distance := _largest(edits := now.to(before.device) - before)):
-            distance = _largest(edits.masked_fill_(now.isinf().to(before.device), 0))
-        if math.isnan(distance):
+    for now, before, common in zip(*(torch.atleast_1d(t).chunk(pieces) for t in (values, seen, shared)), strict=True):
+        now, size = now.to(before.device), before.abs()
+        edits = (now - before).abs().sub_(size, alpha=rounding)
+        if not math.isfinite(distance := float(edits.amax())):
+            distance = float(edits.masked_fill_(now == common.to(now), 0).amax())
+        if not math.isfinite(distance):
             return True
-        apart, largest = max(apart, distance), max(largest, _largest(before))
-    return apart > rounding * largest
-
-
-def _largest(values: Tensor) -> float:
-    return float(values.abs().amax())
+        apart, largest = max(apart, distance), max(largest, float(size.amax()))
+    # An element may have been larger when it was rounded, but not as large as a mask's -10,000.
+    return apart > rounding * min(largest, 1)
 
 
 def is_schedule_free(optimizer: object) -> bool:

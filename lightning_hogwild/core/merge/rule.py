@@ -33,6 +33,11 @@ class Steps(NamedTuple):
 
     own: int
     others: float
+    weight: float | None = None  # A fixed share for this exchange, in place of ``auto``.
+
+    def after(self, unsent: "Steps") -> "Steps":
+        """With the steps of an earlier exchange that found a lock busy."""
+        return Steps(self.own + unsent.own, self.others + unsent.others, self.weight)
 
     @property
     def effective_workers(self) -> float:

@@ -27,7 +27,8 @@ class _Report(NamedTuple):
 
 
 class Synchroniser:
-    """The **source** is the lowest rank among those that have trained the most, as under DDP's ``Join``.
+    """The **source** is the lowest rank among those that have trained the most, as under DDP's ``Join``. If they have
+    edits and lack different updates, the one with the newest weights comes first.
 
     After a synchronous step the source has all updates, and its edits followed them. Otherwise, adding the missing
     updates to a parameter that it has edited could break a constraint. So they are **held** until its next step.
@@ -114,7 +115,10 @@ class Synchroniser:
         return shared.nan_to_num(0, 0, 0).to(seen.dtype).to(shared).sub_(seen.to(shared))
 
     def _write_edits(self, name: str, seen: Tensor, source: _Report) -> bool:
-        """Puts the source's values into the shared model. Returns whether this worker's edits are quite other ones."""
+        """Puts the source's values into the shared model, and holds the updates that they lack.
+
+        Returns whether this worker's edits are quite other ones.
+        """
         team, trained, shared = self._team, self._model.trained, self._model.arena.shared(name)
         edits = trained.edits(name, seen).to(shared)
         message = torch.stack([trained.refs[name].tensor.data.to(shared) if name in source.edited else shared, edits])

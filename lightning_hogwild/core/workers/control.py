@@ -33,10 +33,11 @@ class Field(IntEnum):
     DROPPED = 11  # Whether they do. Rank 0 writes it.
     TICKETS = 12  # How many it has drawn.
     HANDED_IN = 13  # The last synchronous step whose update it has brought to the shared model.
-    ROWS = 14  # The rows of aliased tables that it has updated.
+    ROWS_BEGUN = 14  # The rows of aliased tables that it has updated, or is updating.
     WAITING = 15  # Whether it waits for another worker.
     MARKS = 16  # These two begin runs of words, which the journal fills.
     EXPECTED = 24
+    ROWS_DONE = 30
     NOTE = 31  # The length of its note.
 
 
@@ -145,7 +146,7 @@ class ControlBlock:
             return pickle.loads(os.pread(self._file.descriptor, size, self._file.size)) if size else (0, None)
 
     def leave_note(self, number: int, note: bytes) -> None:
-        """Replaces this worker's last one. One that is too long is left empty."""
+        """Replaces this worker's last one. One that is too long is left empty, which tells the readers so."""
         note = note if len(note) <= _NOTE_BYTES else b""
         self.set(Field.NOTE, len(note))
         os.pwrite(self._file.descriptor, note, self._notes + self.rank * _NOTE_BYTES)

@@ -86,12 +86,12 @@ class RollCalls:
         self.gather(None)
 
     def _send(self, item: T) -> dict[int, T]:
-        """Right after a roll call, so all have read the notes of the last one."""
+        """Call it right after a roll call. All have read the last notes by then, so they can be overwritten."""
         control, number = self._control, self._number
         if self._by_notes:
             control.leave_note(number, dumps(item))
             self._health.wait_while(lambda: control.below(Field.GATHER, number))
-            if all(notes := control.notes()):
+            if all(notes := control.notes()):  # None was too long.
                 self._collectives.forget()
                 return dict(enumerate(map(pickle.loads, notes)))
         return self._gather(item)

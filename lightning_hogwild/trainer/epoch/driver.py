@@ -45,7 +45,7 @@ class EpochDriver:
         self._epoch_undo = ExitStack()
         self._meet_at: int | None = None
         self._sync_at = self._next_meeting = math.inf  # Positions.
-        self._level_at = 0
+        self._level_at = 0  # The position at which the workers last held the same module.
         self._has_communicated = self._has_warned = False
 
     @property
@@ -60,6 +60,7 @@ class EpochDriver:
 
     @property
     def _has_passed(self) -> bool:
+        """Whether it has counted batches without training on them since then."""
         return self._session.batches < self.loop.position - self._level_at and not self.balance
 
     @property
@@ -205,10 +206,17 @@ class EpochDriver:
                 loop.position, wants_stop=wants_stop, meet_at=self._meet_at, wants_pause=wants_pause, owes=True
             )
         has_clock, due = loop.validates_by_clock, loop.validation_due
-        by_count = (due and not (has_clock or wants_stop)) or bool(checkpoints.savers.by_step)
-        flags = queue.exhausted or loop.at_end, loop.at_max_steps, by_count, due and has_clock, wants_stop
-        due_to_sync = loop.position >= self._sync_at
-        return Report(loop.position, *flags, self._meet_at, wants_pause=wants_pause, due_to_sync=due_to_sync)
+        return Report(
+            loop.position,
+            exhausted=queue.exhausted or loop.at_end,
+            at_step_limit=loop.at_max_steps,
+            due_by_count=(due and not (has_clock or wants_stop)) or bool(checkpoints.savers.by_step),
+            due_by_clock=due and has_clock,
+            wants_stop=wants_stop,
+            meet_at=self._meet_at,
+            wants_pause=wants_pause,
+            due_to_sync=loop.position >= self._sync_at,
+        )
 
     def _full_report(self) -> Report:
         loop = self.loop
@@ -235,8 +243,10 @@ class EpochDriver:
             is_idle_call = decision.action is Action.MEET and not (furthest.is_idle or furthest_batch.is_open)
             has_new_batches = decision.action is not Action.PAUSE and self._queue.answer_deaths()
             if has_new_batches or decision.action in (Action.PAUSE, Action.SYNC) or is_idle_call:
-                if not has_new_batches:
-                    self._synchronise(furthest.position) if decision.action is Action.SYNC else self._pause()
+                if decision.action is Action.SYNC and not has_new_batches:
+                    self._synchronise(furthest.position)
+                elif not has_new_batches:
+                    self._pause()
                 if not ((report := self._report()).must_wait or report.must_call):
                     return None
             elif decision.action is not Action.TRAIN:
