@@ -257,6 +257,7 @@ class Session:
             yield
         finally:
             self.is_paused = False
+            self._team.collectives.forget()  # After a failure, the checkpoint's would pass for those of a step.
         self._foreign.leave_meeting()
         self._stepper.hooks.after_batch()
         self._link.start(self.model)

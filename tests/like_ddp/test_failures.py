@@ -166,3 +166,20 @@ def test_the_models_of_earlier_runs_in_one_process_are_collected():
         return sum(one() is not None for one in models)
 
     assert max(run_ranks(search)) <= 2
+
+
+def test_a_kill_while_the_clocks_checkpoint_is_saved_repeats_no_batch(tmp_path):
+    class Killed(Breaking):
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.02 * self.global_rank)
+            return super().training_step(batch, batch_idx)
+
+        def on_save_checkpoint(self, checkpoint):
+            if self.breaks and self.global_rank == 0:
+                time.sleep(0.2)  # The other worker then waits in the checkpoint's barrier.
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    settings = saving(tmp_path, train_time_interval=timedelta(milliseconds=100))
+    assert broken_fit(Killed(True), indices(80), strategy=hogwild(), **settings)
+    (path,) = tmp_path.glob("rescue*")
+    assert updates(fit(Killed(False), indices(80), strategy=hogwild(), ckpt_path=path)[0]) == 80

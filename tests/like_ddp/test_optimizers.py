@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_hogwild.compare.recording import InRotation
 from tests.editing import Editing, train
 from tests.like_ddp.support import BOTH, STEP, Counter, run, updates, warnings_of
 from tests.support import error_of_fit, indices
@@ -109,8 +110,9 @@ def test_half_precision_weights_make_the_progress_of_float32():
         def configure_optimizers(self):
             return torch.optim.SGD([self.weight], lr=1 / 128)
 
-    half, full = (
-        1 - run("hogwild", Ones(), 12, workers=8, precision=precision)[0].weights["weight"].float().mean().item()
-        for precision in ("bf16-true", "32-true")
-    )
-    assert half == pytest.approx(full, rel=0.15)
+    def progress(precision):
+        callbacks = [InRotation(8)]  # The order of the updates changes the progress too.
+        outcomes = run("hogwild", Ones(), 12, workers=8, precision=precision, callbacks=callbacks)
+        return 1 - outcomes[0].weights["weight"].float().mean().item()
+
+    assert progress("bf16-true") == pytest.approx(progress("32-true"), rel=0.15)

@@ -113,9 +113,9 @@ class RowCopy:
                 self._changes, self._unsent = [(rows, change)], steps
                 merged(False)
                 return
-            _write_rows(self._shared, rows, self._shared.index_select(0, rows).add_(weighed))
+            self._shared.index_copy_(0, rows, self._shared.index_select(0, rows).add_(weighed))
         self._dirty.mark_for_others(rows)
-        _write_rows(self._seen, rows, seen.add_(change))
+        self._seen.index_copy_(0, rows, seen.add_(change))
         merged(True)
         if weight or seen.dtype != self._shared.dtype:  # Even a row that nobody else wrote differs then.
             self._dirty.mark_for_reader(rows)
@@ -148,8 +148,8 @@ class RowCopy:
         on_device = rows.to(table.device)
         edits = table.index_select(0, on_device).cpu().sub_(self._seen.index_select(0, rows))
         target = self._shared.index_select(0, rows).to(table.dtype).nan_to_num_(0, 0, 0)
-        _write_rows(self._seen, rows, target)
-        _write_rows(table, on_device, edits.add_(target).to(table.device))
+        self._seen.index_copy_(0, rows, target)
+        table.index_copy_(0, on_device, edits.add_(target).to(table.device))
 
     def _weigh(self, rows: Tensor, change: Tensor, seen: Tensor, steps: rule.Steps) -> Tensor:
         """What the shared model takes of the change. A row's workers are those that wrote it, which are seldom all."""
@@ -158,13 +158,4 @@ class RowCopy:
         own, before, rows, writes = (one.index_select(0, contested) for one in (change, seen, rows, writes))
         factors = rule.factors(rule.lengths(own), rule.longest_steps(before), steps.own, writes.unsqueeze(1) + 1.0)
         marks = torch.ne(self._shared.index_select(0, rows).to(seen.dtype), before, out=torch.empty_like(own))
-        _write_rows(weighed := change.clone(), contested, own.mul_(rule.shares(marks, factors.held_back)))
-        return weighed
-
-
-def _write_rows(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
-    """NumPy moves whole rows, which is quicker than torch's way on the CPU."""
-    if matrix.is_cpu and matrix.stride(1) == values.stride(1) == 1 and len(rows):
-        matrix.view(torch.uint8).numpy()[rows.numpy()] = values.view(torch.uint8).numpy()
-    else:
-        matrix.index_copy_(0, rows, values)
+        return change.index_copy(0, contested, own.mul_(rule.shares(marks, factors.held_back)))

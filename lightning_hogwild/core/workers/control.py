@@ -66,7 +66,8 @@ class ControlBlock:
         self._causes = (self._tickets + workers * _TICKETS_KEPT) * 8
         self._notes = self._causes + workers * _CAUSE_BYTES
         # Closing any descriptor of a file drops the process's locks on it, so the block has a file to itself.
-        self._file = share_memory(self._notes + workers * _NOTE_BYTES, members.index(rank), gather)
+        size = self._notes + workers * _NOTE_BYTES
+        self._file = share_memory(size, members.index(rank), gather, reserved=self._notes)
         self._bytes = mmap.mmap(self._file.descriptor, self._file.size)
         self._words = memoryview(self._bytes).cast("q")
         fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX, 1, rank)

@@ -118,9 +118,15 @@ def test_a_run_that_is_broken_and_resumed_ends_as_a_whole_one_does(seed, tmp_pat
     in_order = sorted if case.own_sampler else list  # `max_steps` may cut an epoch that each run has shuffled anew.
     assert in_order(resumed.counts) == pytest.approx(in_order(whole.counts))
     assert {note for outcome in outcomes for note in outcome.notes} <= {min(case.warm_up, whole.global_step) / 10}
-    if case.data in ("equal", "balanced") and case.max_steps < 0 and not case.when:
+    saves_at_epoch_end = not case.when and not case.batches % (case.validation or 1)
+    if case.data in ("equal", "balanced") and case.max_steps < 0 and saves_at_epoch_end:
         path = max((tmp_path / "broken").glob("*.ckpt"), key=os.path.getmtime)
-        settings = {"devices": case.later_workers, "max_epochs": EPOCHS + 1, "ckpt_path": path}
+        settings = {
+            "devices": case.later_workers,
+            "max_epochs": EPOCHS + 1,
+            "ckpt_path": path,
+            "val_check_interval": 1.0,
+        }
         later = fit(case.module(), **case.settings(tmp_path / "later") | settings)[0]
         added = (torch.tensor(later.counts) - EPOCHS).round()
         assert added.min() == 1 and added.sum() - len(added) < case.later_workers  # Shards are padded.
