@@ -128,8 +128,12 @@ class TrainedParameters:
 
     def edited(self) -> set[str]:
         """The parameters that have such edits since the last synchronous step. It waits for the device."""
-        refs, shared = self.refs, self._arena.shared
-        return {name for name, seen in self.seen().items() if _differs(refs[name].tensor.data, seen, shared(name))}
+        names = set()
+        for name, seen in self.seen().items():
+            values = self.refs[name].tensor.data.to(seen.device)
+            if not torch.equal(values, seen) and _differs(values, seen, self._arena.shared(name)):
+                names.add(name)
+        return names
 
     def catch_up(self, groups: Sequence[Group], *, but_for: Collection[str] = ()) -> None:
         """Brings in all updates that the shared model has, and keeps this worker's edits. Its steps are handed in."""
@@ -174,7 +178,7 @@ def _differs(values: Tensor, seen: Tensor, shared: Tensor) -> bool:
     pieces = -(-seen.numel() // _PIECE) if seen.is_cpu else 1
     apart = largest = 0.0
     for now, before, common in zip(*(torch.atleast_1d(t).chunk(pieces) for t in (values, seen, shared)), strict=True):
-        now, size = now.to(before.device), before.abs()
+        size = before.abs()
         edits = (now - before).abs().sub_(size, alpha=rounding)
         if not math.isfinite(distance := float(edits.amax())):
             distance = float(edits.masked_fill_(now == common.to(now), 0).amax())

@@ -16,6 +16,7 @@ from lightning_hogwild.core.merge.rule import BLOCK
 
 _ALIGNMENT = 64
 LARGE = 16 << 20  # Bytes.
+_QUICK_TO_COPY = 1 << 16  # Bytes. Asking which pages were written takes as long.
 _PIECE = 1 << 16  # Bytes compared at a time.
 
 
@@ -138,7 +139,7 @@ class Arena:
 
     def write(self, name: str, values: Tensor) -> None:
         """Overwrites a shared tensor. If the values lie in a window, it copies only the pages that were written."""
-        if (window := self._window_of(name, values)) is None:
+        if values.nbytes <= _QUICK_TO_COPY or (window := self._window_of(name, values)) is None:
             self.shared(name).copy_(values)
             return
         for written in window.written(self._bytes_of(name)):
