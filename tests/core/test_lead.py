@@ -147,3 +147,10 @@ def test_max_lead_takes_whole_numbers_and_infinity(given, kept):
 def test_any_other_max_lead_is_refused(value):
     with pytest.raises(ValueError, match=r"`max_lead=.*math\.inf"):
         HogwildStrategy(max_lead=value)
+
+
+@pytest.mark.parametrize(("position", "lead"), [(20, 8), (45, 4), (58, 1)])
+def test_on_shards_that_may_differ_the_slow_worker_is_not_left_alone_before_a_synchronous_step(position, lead):
+    limit = LeadLimit(8, end=1000, sync_at=61)
+    assert limit.holding_back(0, [position, position - lead], [1]) == [1]
+    assert limit.holding_back(0, [position, position - lead + 1], [1]) == []

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 # With the labels split between a fast and a slow worker, these reach DDP's accuracy.
-_SHARE_OF_THE_REST, _STEPS_IF_END_UNKNOWN = 1 / 8, 4
+_SHARE_OF_THE_REST, _SHARE_BEFORE_SYNC, _STEPS_IF_END_UNKNOWN = 1 / 8, 1 / 4, 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class LeadLimit:
     """The limit from one meeting point to the next. Positions count batches."""
 
@@ -20,6 +20,8 @@ class LeadLimit:
     batches_per_step: int = 1
     end: float | None = None
     """The position of the meeting point, if the limit is to tighten as that nears. Infinite if unknown."""
+    sync_at: float = math.inf
+    """The position of the next synchronous step. With an ``end``, the limit tightens before that too."""
 
     def holding_back(self, rank: int, positions: Sequence[int], training: Iterable[int]) -> list[int]:
         """Those of ``training`` that must move before ``rank`` begins a batch. The furthest behind never waits."""
@@ -30,4 +32,6 @@ class LeadLimit:
         if self.end is None:
             return self.steps
         left = (self.end - position) / self.batches_per_step
-        return _STEPS_IF_END_UNKNOWN if left == math.inf else max(1, min(self.steps, int(left * _SHARE_OF_THE_REST)))
+        before_end = _STEPS_IF_END_UNKNOWN if left == math.inf else left * _SHARE_OF_THE_REST
+        before_sync = (self.sync_at - position) / self.batches_per_step * _SHARE_BEFORE_SYNC
+        return max(1, int(min(self.steps, before_end, before_sync)))

@@ -109,6 +109,8 @@ class EpochDriver:
             queue.advance()  # Before any call is answered, since a checkpoint needs the order that this draws.
         while True:
             report = self._report()
+            if limit is not None:
+                limit.sync_at = self._sync_at
             if report.must_wait:  # A worker in a synchronous step takes the position to mean that the update is in.
                 self._session.flush()
             journal.set_position(self._trained_up_to() if report.owes else report.position)
