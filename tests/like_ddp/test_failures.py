@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 import signal
 import time
 import weakref
@@ -151,7 +152,7 @@ def test_a_worker_that_is_stuck_in_a_step_ends_the_job_after_the_timeout(under):
             time.sleep(600 * ((self.global_rank, batch_idx) == (1, 3)))
 
     error = error_of_fit(Stuck(), indices(40), strategy=strategy_for(under, timeout=timedelta(seconds=3)))
-    assert ("Timed out" if under == "ddp" else "rank 1 made no progress for 3 s") in error
+    assert re.search("Timed out|Application timeout" if under == "ddp" else "rank 1 made no progress for 3 s", error)
 
 
 def test_the_models_of_earlier_runs_in_one_process_are_collected():
