@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from lightning_hogwild.core.workers.control import ControlBlock, Field
 from lightning_hogwild.core.workers.gathering import dumps
-from lightning_hogwild.core.workers.health import Health
+from lightning_hogwild.core.workers.health import Health, WorkerError
 from lightning_hogwild.core.workers.user_collectives import UserCollectives
 
 T = TypeVar("T")
@@ -90,7 +90,11 @@ class RollCalls:
         control, number = self._control, self._number
         if self._by_notes:
             control.leave_note(number, dumps(item))
-            self._health.wait_while(lambda: control.below(Field.GATHER, number))
+            try:
+                self._health.wait_while(lambda: control.below(Field.GATHER, number))
+            except WorkerError:  # If all notes are there, that worker has failed after this roll call.
+                if control.below(Field.GATHER, number):
+                    raise
             if all(notes := control.notes()):  # None was too long.
                 self._collectives.forget()
                 return dict(enumerate(map(pickle.loads, notes)))

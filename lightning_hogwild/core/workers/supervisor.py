@@ -141,5 +141,5 @@ def _describe(error: BaseException) -> str:
 def _lost_peer(error: BaseException) -> bool:
     """By where it comes from: gloo names its source file. A user's download can fail with the same words."""
     if isinstance(error, dist.DistError):
-        return "by peer" in str(error)
+        return "by peer" in str(error) or isinstance(error, dist.DistNetworkError)  # The store has closed.
     return isinstance(error, RuntimeError) and bool(re.search(r"gloo/[\w/]+\.(cc|h):\d+\]", str(error)))
