@@ -115,7 +115,7 @@ def test_rank_0s_change_inside_a_step_is_kept_and_one_that_is_undone_gets_a_warn
         def before_batch(self):
             self.first.scale.fill_(scales[self.rank])
 
-    first, second = train(Changing(kind), "plain", 1)
+    first, second = train(Changing(kind), "trainer", 1)  # In a plain loop, the newest weights would win.
     assert first.notes == second.notes == [(-1, scales[0])]
     assert ["changed 'first' in different ways" in warning for warning in first.warnings] == [True] * warns
 
